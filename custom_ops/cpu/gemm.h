@@ -1,0 +1,156 @@
+// Weight packing and the dense matrix product, skinny and large alike.
+#pragma once
+
+#include "buffers.h"
+#include "thread_pool.h"
+#include "tile.h"
+
+namespace fd::FD_ISA {
+
+constexpr int kPairSize = 2 * kBlock;      // elements that a packed block holds for one pair of k
+constexpr int kTaskRows = 32 * kTileRows;  // rows that one task multiplies by one block
+
+// Many rows reuse a long chunk of weights from the L2 cache. Few rows wait for memory, and do best
+// with a short chunk that is still in L1 when the prefetch one chunk ahead has brought it in.
+constexpr int kLongChunk = 512, kShortChunk = 32, kFewRows = 2 * kTileRows;
+
+constexpr int64_t block_size_for(int64_t k) { return ceil_div(k, 2) * kPairSize; }
+
+// The height of the fewest equal bands, of whole tiles, that cover `rows` > 0.
+constexpr int64_t band_rows(int64_t rows) { return round_up(ceil_div(rows, ceil_div(rows, kTaskRows)), kTileRows); }
+
+// Writes `k` columns of up to 16 rows as one panel of a packed block.
+inline void pack_panel(const Bf16* source, int64_t stride, int64_t rows, int64_t k, Bf16* panel) {
+  for (int first = 0; first < kPanel; first += 4) {
+    int64_t done = 0;
+    for (; first + 4 <= rows && done + 8 <= k; done += 8) {
+      Quad quads[4];
+      FD_UNROLL for (int i = 0; i < 4; ++i) quads[i] = load_as<Quad>(source + (first + i) * stride + done);
+      transpose(quads);
+      FD_UNROLL for (int i = 0; i < 4; ++i) {
+        std::memcpy(panel + (done / 2 + i) * kPairSize + 2 * first, &quads[i], sizeof(Quad));
+      }
+    }
+    for (int row = first; row < first + 4; ++row) {
+      for (int64_t i = done; i < round_up(k, 2); ++i) {
+        panel[i / 2 * kPairSize + 2 * row + i % 2] = row < rows && i < k ? source[row * stride + i] : 0;
+      }
+    }
+  }
+}
+
+inline void pack(const PackArgs& a) {
+  parallel_for(ceil_div(a.rows, kPanel), kBlock / kPanel, [&](int64_t i) {
+    const int64_t output = (a.first_panel + i * a.panel_step) * kPanel;
+    Bf16* panel = a.packed + output / kBlock * block_size_for(a.k) + output % kBlock * 2;
+    pack_panel(a.source + i * kPanel * a.stride, a.stride, a.rows - i * kPanel, a.k, panel);
+  });
+}
+
+// Rows in the form that tiles read, zero-padded to whole pairs.
+class Activations {
+ public:
+  // One line more than needed keeps rows of a power-of-two length out of each other's cache sets.
+  Activations(int64_t rows, int64_t k) : stride_(round_up(k, 32) + 64 / sizeof(Activation)), data_(rows * stride_) {}
+
+  Activations(const Bf16* x, int64_t rows, int64_t k) : Activations(rows, k) {
+    parallel_for(rows, 16, [&](int64_t r) {
+      for_vectors(k, [&](int64_t i, int lanes) { store_exact(row(r) + i, load(x + r * k + i, lanes)); });
+    });
+  }
+
+  Activation* row(int64_t index) const { return data_.data() + index * stride_; }
+
+ private:
+  int64_t stride_;
+  Scratch<Activation> data_;
+};
+
+template <int Rows>
+__attribute__((noinline)) void multiply_tiles(const Activation* const* rows, int64_t k, const Bf16* chunk,
+                                              int64_t pairs, float* sums, Prefetcher& shared_prefetch) {
+  constexpr int kPanels = tile_panels(Rows);
+  Prefetcher prefetch = shared_prefetch;
+  for (int output = 0; output < kBlock; output += kPanels * kPanel) {
+    const Bf16* panels[kPanels];
+    FD_UNROLL for (int p = 0; p < kPanels; ++p) panels[p] = chunk + 2 * (output + p * kPanel);
+    Tile<Rows, kPanels> tile;
+    if (k == 0) {
+      tile.clear();
+    } else {
+      tile.load_from(sums + output, kBlock);
+    }
+    tile.template multiply<kPairSize>(rows, k, panels, pairs, prefetch);
+    tile.store_to(sums + output, kBlock);
+  }
+  shared_prefetch = prefetch;
+}
+
+// Adds rows[.][k, k + 2 pairs) times a chunk of a block to `sums` [count, kBlock], which start from
+// zero at k = 0, and meanwhile fetches as many bytes from `next`.
+inline void multiply_chunk(const Activation* const* rows, int count, int64_t k, const Bf16* chunk,
+                           int64_t pairs, float* sums, const Bf16* next) {
+  Prefetcher prefetch{reinterpret_cast<uintptr_t>(next), ceil_div(64, ceil_div(count, kTileRows))};
+  for_row_tiles(count, [&](int first, int height) {
+    with_rows(height, [&](auto constant) {
+      multiply_tiles<constant()>(rows + first, k, chunk, pairs, sums + first * kBlock, prefetch);
+    });
+  });
+}
+
+// sums [count, kBlock] = rows times one packed block. `next` is the block likely to follow.
+inline void multiply_block(const Activation* const* rows, int count, int64_t k, const Bf16* block,
+                           float* sums, const Bf16* next) {
+  const int64_t pairs = ceil_div(k, 2), chunk = count <= kFewRows ? kShortChunk : kLongChunk;
+  for (int64_t pair = 0; pair < pairs; pair += chunk) {
+    const Bf16* weights = block + pair * kPairSize;
+    multiply_chunk(rows, count, 2 * pair, weights, std::min(chunk, pairs - pair), sums,
+                   pair + chunk < pairs ? weights + chunk * kPairSize : next);
+  }
+}
+
+// The same for `outputs` plain rows of weights, packed a chunk at a time on their way to the tiles.
+inline void multiply_unpacked(const Activation* const* rows, int count, int64_t k, const Bf16* weight,
+                              int64_t stride, int64_t outputs, float* sums) {
+  alignas(64) Bf16 chunk[kLongChunk * kPairSize];
+  for (int64_t done = 0; done < k; done += 2 * kLongChunk) {
+    const int64_t length = std::min<int64_t>(2 * kLongChunk, k - done);
+    for (int first = 0; first < kBlock; first += kPanel) {
+      pack_panel(weight + first * stride + done, stride, outputs - first, length, chunk + 2 * first);
+    }
+    multiply_chunk(rows, count, done, chunk, ceil_div(length, 2), sums, chunk);
+  }
+}
+
+inline void linear(const LinearArgs& a) {
+  if (a.m == 0) return;
+  const Activations x(a.x, a.m, a.k);
+  const int64_t blocks = ceil_div(a.n, kBlock), height = band_rows(a.m);
+  parallel_for(ceil_div(a.m, height) * blocks, [&](int64_t task) {
+    const int64_t first = task / blocks * height, column = task % blocks * kBlock;
+    const int count = std::min(height, a.m - first), outputs = std::min<int64_t>(kBlock, a.n - column);
+    const Activation* rows[kTaskRows];
+    for (int r = 0; r < count; ++r) rows[r] = x.row(first + r);
+
+    alignas(64) float sums[kTaskRows * kBlock];
+    if (a.weight_stride < 0) {
+      const Bf16* block = a.weight + column / kBlock * block_size_for(a.k);
+      multiply_block(rows, count, a.k, block, sums, block + block_size_for(a.k));
+    } else {
+      multiply_unpacked(rows, count, a.k, a.weight + column * a.weight_stride, a.weight_stride, outputs, sums);
+    }
+
+    const auto write = [&](auto* out) {
+      for (int r = 0; r < count; ++r) {
+        for_vectors(outputs, [&](int64_t i, int lanes) {
+          Floats value = load(sums + r * kBlock + i) * a.scale;
+          if (a.bias) value += load(a.bias + column + i, lanes);
+          store(out + (first + r) * a.n + column + i, value, lanes);
+        });
+      }
+    };
+    a.fp32_out ? write(static_cast<float*>(a.out)) : write(static_cast<Bf16*>(a.out));
+  });
+}
+
+}  // namespace fd::FD_ISA

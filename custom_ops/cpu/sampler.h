@@ -1,0 +1,131 @@
+// Sampling without a sort. Its random numbers depend on the seed and the position alone.
+#pragma once
+
+#include "vocabulary.h"
+
+namespace fd::FD_ISA {
+
+// SplitMix64's output function.
+inline uint64_t scramble(uint64_t x) {
+  x += 0x9e3779b97f4a7c15;
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+inline double uniform(uint64_t seed, uint64_t position, uint64_t attempt) {
+  return (scramble(scramble(scramble(seed) + position) + attempt) >> 11) * 0x1p-53;
+}
+
+inline void penalize(const VocabularyRow& row, const SampleArgs& a, const SampleReals& reals,
+                     const SampleIntegers& lists) {
+  require(0 <= lists.prompt && lists.prompt <= lists.output && lists.output <= lists.banned &&
+              lists.banned <= lists.end && lists.end <= a.lists_size,
+          "sample: a row's id lists are out of range");
+  for (int64_t i = lists.prompt; i < lists.end; ++i) {
+    require(a.lists[i] >= 0 && a.lists[i] < a.vocab, "sample: a token id is outside the vocabulary");
+  }
+  // For each id seen: 1 + its count in the output, until its penalty has been applied.
+  const Scratch<int32_t> seen(lists.banned > lists.prompt ? a.vocab : 0);
+  for (int64_t i = lists.prompt; i < lists.banned; ++i) seen[a.lists[i]] = 1;
+  for (int64_t i = lists.output; i < lists.banned; ++i) ++seen[a.lists[i]];
+  for (int64_t i = lists.prompt; i < lists.banned; ++i) {
+    const int32_t id = a.lists[i], count = seen[id] - 1;
+    if (count < 0) continue;
+    seen[id] = 0;
+    float logit = row[id] > 0 ? row[id] / reals.repetition_penalty : row[id] * reals.repetition_penalty;
+    if (count > 0) logit -= reals.presence_penalty + reals.frequency_penalty * count;
+    row[id] = std::min(logit, std::numeric_limits<float>::max());
+  }
+  for (int64_t i = lists.banned; i < lists.end; ++i) row[a.lists[i]] = -kInfinity;
+}
+
+// A row of unnormalised probabilities with each span's sum, so that a draw reads a single span.
+class Distribution {
+ public:
+  explicit Distribution(const VocabularyRow& row) : row_(row), sums_(row.size / row.kSpan) {}
+
+  // Replaces each vector by change(vector, ids) and returns the new mass.
+  template <class Change>
+  double update(const Change& change) {
+    mass_ = 0;
+    for (int64_t span = 0; span < row_.size; span += row_.kSpan) {
+      Floats sum{};
+      row_.update(span, span + row_.kSpan, [&](Floats values, Ints ids) {
+        values = change(values, ids);
+        sum += values;
+        return values;
+      });
+      mass_ += sums_[span / row_.kSpan] = sum_lanes(sum);
+    }
+    return mass_;
+  }
+
+  int32_t draw(double fraction) const {
+    double rest = fraction * mass_;
+    const int64_t span = walk(sums_.data(), row_.size / row_.kSpan, rest) * row_.kSpan;
+    return span + walk(&row_[span], row_.kSpan, rest);
+  }
+
+ private:
+  // The entry in which `rest` runs out, or the last positive one if rounding leaves some over.
+  static int64_t walk(const float* masses, int64_t count, double& rest) {
+    int64_t last = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      if (masses[i] == 0) continue;
+      if (rest < masses[i]) return i;
+      rest -= masses[i];
+      last = i;
+    }
+    rest = kInfinity;
+    return last;
+  }
+
+  const VocabularyRow& row_;
+  Scratch<float> sums_;
+  double mass_ = 0;
+};
+
+// Filters apply in transformers' order: penalties, temperature, top_k, top_p, min_p.
+inline int32_t sample_row(const SampleArgs& a, int64_t r) {
+  const SampleReals& reals = a.reals[r];
+  const SampleIntegers& integers = a.integers[r];
+  const VocabularyRow row(a.logits + r * a.vocab, a.vocab);
+  if (row.has_nan_or_plus_infinity()) return -1;
+  penalize(row, a, reals, integers);
+  const int32_t best = row.best();
+  const float top = row[best], coldness = 1 / reals.temperature;
+  if (!std::isfinite(top)) return -1;
+  if (!(coldness > 0 && coldness < kInfinity) || !(reals.top_p > 0) || integers.top_k == 1) return best;
+
+  if (integers.top_k > 0 && integers.top_k < a.vocab) {
+    const int32_t last = row.best(integers.top_k).back();
+    const float bar = row[last];
+    row.update(0, row.size, [&](Floats values, Ints ids) {
+      return row.before(values, ids, bar, last + 1) ? values : splat(-kInfinity);
+    });
+  }
+  Distribution distribution(row);
+  const double nucleus = reals.top_p * distribution.update([&](Floats values, Ints) { return exp((values - top) * coldness); });
+  if (reals.min_p > 0) {
+    distribution.update([&](Floats values, Ints) { return values < reals.min_p ? Floats{} : values; });
+  }
+
+  // A candidate is in the nucleus if the ids before it hold less than top_p. If it is not, nothing
+  // after it is either, so each retry draws from what precedes it and about halves the mass.
+  for (uint64_t attempt = 0;; ++attempt) {
+    const int32_t candidate = distribution.draw(uniform(integers.seed, integers.position, attempt));
+    if (reals.top_p >= 1 || candidate == best) return candidate;
+    const float bar = row[candidate];
+    const double ahead = distribution.update([&](Floats values, Ints ids) {
+      return row.before(values, ids, bar, candidate) ? values : Floats{};
+    });
+    if (ahead < nucleus) return candidate;
+  }
+}
+
+inline void sample(const SampleArgs& a) {
+  parallel_for(a.rows, [&](int64_t r) { a.ids[r] = sample_row(a, r); });
+}
+
+}  // namespace fd::FD_ISA

@@ -1,0 +1,180 @@
+// Vector primitives. This is the only file that names an instruction.
+//
+// Everything is compiled with -ffp-contract=off and fuses only where fma() says so, so a value's
+// bits never depend on which copy of an inlined or unrolled loop computed it.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <stdexcept>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "kernels.h"
+
+#define FD_INLINE inline __attribute__((always_inline))
+#define FD_UNROLL _Pragma("GCC unroll 32")
+
+namespace fd::FD_ISA {
+
+// kAccumulators is how many vector registers a tile may fill with sums.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kAccumulators = 24;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kAccumulators = 12;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kAccumulators = 20;
+#else
+constexpr int kLanes = 4, kAccumulators = 8;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+FD_INLINE void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+FD_INLINE Floats splat(float value) { return value - Floats{}; }
+
+FD_INLINE Ints lane_indices() {
+  Ints indices{};
+  FD_UNROLL for (int i = 0; i < kLanes; ++i) indices[i] = i;
+  return indices;
+}
+
+FD_INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Activation is how the left side of a matrix product is held. Its values are always bf16; without
+// a bf16 instruction they are widened once, ahead of the product.
+#if defined(__AVX512BF16__)
+#define FD_BF16_DOT 1
+using Activation = Bf16;
+FD_INLINE Floats dot_pairs(Words a, Words b, Floats sum) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+#else
+using Activation = float;
+#endif
+
+// Reads `count` elements; the other lanes are zero.
+template <class Vector, class T>
+FD_INLINE Vector load_as(const T* source, int count = sizeof(Vector) / sizeof(T)) {
+  Vector vector{};
+  std::memcpy(&vector, source, count * sizeof(T));
+  return vector;
+}
+
+FD_INLINE Floats load(const float* source, int count = kLanes) { return load_as<Floats>(source, count); }
+
+FD_INLINE Floats load(const Bf16* source, int count = kLanes) {
+  return (Floats)(__builtin_convertvector(load_as<Halves>(source, count), Words) << 16);
+}
+
+FD_INLINE float to_float(Bf16 value) {
+  const uint32_t bits = uint32_t{value} << 16;
+  return load_as<float>(&bits);
+}
+
+// To the nearest bf16, ties to even.
+FD_INLINE Floats round_to_bf16(Floats value) {
+  const Words bits = (Words)value;
+  const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+  return value == value ? (Floats)rounded : splat(std::numeric_limits<float>::quiet_NaN());
+}
+
+FD_INLINE void store(float* target, Floats value, int count = kLanes) {
+  std::memcpy(target, &value, count * sizeof(float));
+}
+
+// For values that are bf16 already.
+FD_INLINE void store_exact(float* target, Floats value, int count = kLanes) { store(target, value, count); }
+
+FD_INLINE void store_exact(Bf16* target, Floats value, int count = kLanes) {
+  const Halves halves = __builtin_convertvector((Words)value >> 16, Halves);
+  std::memcpy(target, &halves, count * sizeof(Bf16));
+}
+
+FD_INLINE void store(Bf16* target, Floats value, int count = kLanes) {
+  store_exact(target, round_to_bf16(value), count);
+}
+
+// Calls body(offset, lanes) over `size` elements; `lanes` is a constant in all but the last call.
+template <class Body>
+__attribute__((flatten)) inline void for_vectors(int64_t size, const Body& body) {
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) body(i, kLanes);
+  if (i < size) body(i, static_cast<int>(size - i) % kLanes);
+}
+
+FD_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+
+template <class Combine>
+FD_INLINE float reduce(Floats vector, const Combine& combine) {
+  float lanes[kLanes];
+  store(lanes, vector);
+  FD_UNROLL for (int step = 1; step <= 4; ++step) {
+    FD_UNROLL for (int i = 0; i < kLanes >> step; ++i) lanes[i] = combine(lanes[i], lanes[i + (kLanes >> step)]);
+  }
+  return lanes[0];
+}
+
+FD_INLINE float sum_lanes(Floats vector) {
+  return reduce(vector, [](float a, float b) { return a + b; });
+}
+
+FD_INLINE float max_lane(Floats vector) {
+  return reduce(vector, [](float a, float b) { return a > b ? a : b; });
+}
+
+// Relative error under 3e-7 for x <= 88. Exactly 1 at 0, and exactly 0 below -87.
+FD_INLINE Floats exp(Floats x) {
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, with the exponent's bias.
+  const Floats magic = splat(12582912.0f + 127);
+  const Floats shifted = fma(x, splat(1.44269504f), magic);
+  const Floats n = shifted - magic;
+  const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
+  Floats series = splat(1.0f / 720);
+  FD_UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = fma(series, r, splat(term));
+  }
+  return x < -87.0f ? Floats{} : series * (Floats)((Words)shifted << 23);
+}
+
+// Transposes a 4 x 4 matrix of 32-bit words.
+using Quad = uint32_t __attribute__((vector_size(16)));
+FD_INLINE void transpose(Quad (&m)[4]) {
+#if defined(__clang__)
+#define FD_PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define FD_PICK(a, b, ...) __builtin_shuffle(a, b, Quad{__VA_ARGS__})
+#endif
+  const Quad a = FD_PICK(m[0], m[1], 0, 4, 1, 5), b = FD_PICK(m[0], m[1], 2, 6, 3, 7);
+  const Quad c = FD_PICK(m[2], m[3], 0, 4, 1, 5), d = FD_PICK(m[2], m[3], 2, 6, 3, 7);
+  m[0] = FD_PICK(a, c, 0, 1, 4, 5);
+  m[1] = FD_PICK(a, c, 2, 3, 6, 7);
+  m[2] = FD_PICK(b, d, 0, 1, 4, 5);
+  m[3] = FD_PICK(b, d, 2, 3, 6, 7);
+#undef FD_PICK
+}
+
+}  // namespace fd::FD_ISA

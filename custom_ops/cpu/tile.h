@@ -1,0 +1,131 @@
+// The register tile behind every matrix product: linear layers, experts and attention.
+//
+// A lane holds one output and adds its terms in the order of k. A tile's shape therefore decides
+// how fast an output is computed and never what its bits are.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "simd.h"
+
+namespace fd::FD_ISA {
+
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kTileRows = std::min(6, kAccumulators / kPanelVectors);
+
+// The widest tile, in panels, whose sums fit the registers.
+constexpr int tile_panels(int rows) {
+  const int fit = kAccumulators / (rows * kPanelVectors);
+  return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
+}
+
+// Calls body with `rows`, from 1 to kTileRows, as a compile-time constant.
+template <int Rows = kTileRows, class Body>
+FD_INLINE void with_rows(int rows, const Body& body) {
+  if (rows == Rows) {
+    body(std::integral_constant<int, Rows>{});
+  } else if constexpr (Rows > 1) {
+    with_rows<Rows - 1>(rows, body);
+  }
+}
+
+// Calls body(first, rows) over `count` rows in tiles of nearly equal height, as low ones are slow.
+template <class Body>
+FD_INLINE void for_row_tiles(int count, const Body& body) {
+  for (int first = 0, tiles = ceil_div(count, kTileRows); tiles > 0; --tiles) {
+    const int rows = ceil_div(count - first, tiles);
+    body(first, rows);
+    first += rows;
+  }
+}
+
+// Requests memory a little at a time while a tile works: `step` bytes for each line it multiplies.
+struct Prefetcher {
+  uintptr_t address;
+  int64_t step;
+
+  FD_INLINE void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
+    address += step;
+  }
+};
+
+struct NoPrefetch {
+  void advance() {}
+};
+
+template <int Rows, int Panels>
+class Tile {
+ public:
+  FD_INLINE void clear() {
+    FD_UNROLL for (int i = 0; i < Rows * kVectors; ++i) sums_[i / kVectors][i % kVectors] = Floats{};
+  }
+
+  FD_INLINE void load_from(const float* source, int64_t stride) {
+    FD_UNROLL for (int r = 0; r < Rows; ++r) {
+      FD_UNROLL for (int v = 0; v < kVectors; ++v) sums_[r][v] = load(source + r * stride + v * kLanes);
+    }
+  }
+
+  FD_INLINE void store_to(float* target, int64_t stride) const {
+    FD_UNROLL for (int r = 0; r < Rows; ++r) {
+      FD_UNROLL for (int v = 0; v < kVectors; ++v) store(target + r * stride + v * kLanes, sums_[r][v]);
+    }
+  }
+
+  // Adds rows[r][k, k + 2 pairs) times the panels. A panel's pair is one line of 16 outputs by 2
+  // weights; its next pair lies Step elements on.
+  template <int Step, class Prefetch>
+  FD_INLINE void multiply(const Activation* const* rows, int64_t k, const Bf16* const (&panels)[Panels],
+                          int64_t pairs, Prefetch& prefetch) {
+    const Activation* x[Rows];
+    FD_UNROLL for (int r = 0; r < Rows; ++r) x[r] = rows[r] + k;
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      FD_UNROLL for (int p = 0; p < Panels; ++p) prefetch.advance();
+      const auto weights = [&](int v) __attribute__((always_inline)) {
+        return load_as<Words>(panels[v / kPanelVectors] + pair * Step + v % kPanelVectors * 2 * kLanes);
+      };
+#ifdef FD_BF16_DOT
+      Words w[kVectors];
+      FD_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = weights(v);
+      FD_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Words both = Words{} + load_as<uint32_t>(x[r] + 2 * pair);
+        FD_UNROLL for (int v = 0; v < kVectors; ++v) sums_[r][v] = dot_pairs(both, w[v], sums_[r][v]);
+      }
+#else
+      add_term(x, 2 * pair, [&](int v) __attribute__((always_inline)) { return (Floats)(weights(v) << 16); });
+      // Reloading the weights is cheaper than the spills that keeping them would cause.
+      asm volatile("" ::: "memory");
+      add_term(x, 2 * pair + 1, [&](int v) __attribute__((always_inline)) { return (Floats)(weights(v) & 0xffff0000); });
+#endif
+    }
+  }
+
+ private:
+  static constexpr int kVectors = Panels * kPanelVectors;
+
+  // Holds whichever side is smaller in registers, and streams the other past it.
+  template <class Weights>
+  FD_INLINE void add_term(const float* const (&x)[Rows], int64_t k, const Weights& weights) {
+    if constexpr (kVectors <= Rows) {
+      Floats w[kVectors];
+      FD_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = weights(v);
+      FD_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Floats value = splat(x[r][k]);
+        FD_UNROLL for (int v = 0; v < kVectors; ++v) sums_[r][v] = fma(value, w[v], sums_[r][v]);
+      }
+    } else {
+      Floats values[Rows];
+      FD_UNROLL for (int r = 0; r < Rows; ++r) values[r] = splat(x[r][k]);
+      FD_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Floats w = weights(v);
+        FD_UNROLL for (int r = 0; r < Rows; ++r) sums_[r][v] = fma(values[r], w, sums_[r][v]);
+      }
+    }
+  }
+
+  Floats sums_[Rows][kVectors];
+};
+
+}  // namespace fd::FD_ISA

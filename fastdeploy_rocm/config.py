@@ -1,0 +1,95 @@
+"""The engine's settings: the one definition behind keywords, flags and YAML files."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BeforeValidator, Field
+
+from fastdeploy_rocm.validation import Integer, Settings, refuse_unknown
+
+MAX_YAML_BYTES = 1 << 16
+
+
+def _path_to_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+NameOrPath = Annotated[str, Field(min_length=1), BeforeValidator(_path_to_text)]
+
+
+class EngineConfig(Settings):
+    model: NameOrPath
+    """A Hugging Face Hub name, or a folder."""
+
+    revision: NameOrPath | None = None
+    """The model's branch, tag or commit on the Hub. Default: main."""
+
+    tokenizer: NameOrPath | None = None
+    """A Hub name or folder to take the tokenizer from. Default: the model's."""
+
+    chat_template: NameOrPath | None = None
+    """A Jinja template, or a file that holds one. Default: the tokenizer's."""
+
+    dtype: Literal["auto", "bfloat16"] = "auto"
+    """Both mean bfloat16: fp16 and fp32 checkpoints are converted."""
+
+    max_model_len: Integer | None = Field(None, ge=2)
+    """The most tokens of prompt and output together. Default: the model's, or what fits."""
+
+    max_num_seqs: Integer = Field(64, ge=1, le=4096)
+    """The most sequences that run at once; the others wait."""
+
+    max_num_batched_tokens: Integer = Field(1024, ge=1, le=1 << 20)
+    """The most tokens in one step; longer prompts are read in chunks."""
+
+    block_size: Integer = Field(64, ge=1, le=1 << 20)
+    """Tokens in a KV cache block. Multiples of 16 are fastest."""
+
+    num_gpu_blocks_override: Integer | None = Field(None, ge=1)
+    """Blocks in the KV cache. Default: all that the sequences can use, within half of free memory."""
+
+    enable_prefix_caching: bool = True
+    """Reuse the KV blocks of earlier prompts that begin alike."""
+
+    enable_logprob: bool = False
+    """Changes nothing: log-probabilities are always available."""
+
+    enforce_eager: bool = False
+    """Run each decode step through Python instead of replaying a recording of it."""
+
+    num_threads: Integer | None = Field(None, ge=1, le=1024)
+    """CPU threads. Default: the cores that the process may use."""
+
+
+class _SettingsLoader(yaml.SafeLoader):
+    """Takes keys in any case, with dashes or underscores, and refuses one that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        settings: dict[str, Any] = {}
+        for key, value in self.construct_pairs(node, deep):  # type: ignore[no-untyped-call]
+            name = key.lower().replace("-", "_") if isinstance(key, str) else type(key).__name__
+            if name in settings:
+                raise ValueError(f"'{name}' is set twice")
+            settings[name] = value
+        return settings
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The `EngineConfig` keywords in a YAML file."""
+    with path.open("rb") as file:
+        content = file.read(MAX_YAML_BYTES + 1)
+    try:
+        if len(content) > MAX_YAML_BYTES:
+            raise ValueError(f"a settings file may hold at most {MAX_YAML_BYTES} bytes")
+        settings = yaml.load(content, _SettingsLoader)
+        if not isinstance(settings, dict | None):
+            raise ValueError("expected lines of the form 'name: value'")
+        refuse_unknown(settings or {}, EngineConfig.model_fields)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{path}{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {str(error).splitlines()[0]}") from None
+    return settings or {}

@@ -1,0 +1,1 @@
+"""Requests, scheduling, KV block accounting and text. No tensors."""

@@ -1,0 +1,127 @@
+"""How a request's tokens are chosen, and when it ends."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
+
+from fastdeploy_rocm.checkpoint import Checkpoint
+from fastdeploy_rocm.validation import Integer, Real, Settings
+
+MAX_SEED = 2**63 - 1
+MAX_LOGPROBS = 20
+
+Temperature = Annotated[Real, Field(ge=0, le=1e6)]
+Probability = Annotated[Real, Field(ge=0, le=1)]
+TopK = Annotated[Integer, Field(ge=-1, le=2**31 - 1)]
+AdditivePenalty = Annotated[Real, Field(ge=-2, le=2)]
+RepetitionPenalty = Annotated[Real, Field(ge=1e-6, le=1e6)]
+StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str | int) else value
+
+
+class SamplingParams(Settings):
+    """A value left at None comes from the checkpoint's generation_config.json."""
+
+    n: Integer = Field(1, ge=1, le=256)
+    """Independent completions of each prompt."""
+
+    temperature: Temperature | None = None
+    """0 is greedy."""
+
+    top_p: Probability | None = None
+    """Keep the fewest best tokens that hold this much probability."""
+
+    top_k: TopK | None = None
+    """Keep this many best tokens; 0 and -1 keep all."""
+
+    min_p: Probability | None = None
+    """Drop tokens less likely than this share of the best one."""
+
+    repetition_penalty: RepetitionPenalty | None = None
+    """Divides the positive logits, and multiplies the negative ones, of prompt and output tokens."""
+
+    presence_penalty: AdditivePenalty | None = None
+    """Subtracted from the logit of a token that is in the output."""
+
+    frequency_penalty: AdditivePenalty | None = None
+    """Subtracted once for each time that a token is in the output."""
+
+    seed: Integer | None = Field(None, ge=0, le=MAX_SEED)
+    """Makes sampling repeatable. Default: random."""
+
+    stop: Annotated[list[StopString], Field(max_length=64), BeforeValidator(_as_list)] = []  # noqa: RUF012
+    """Strings that end the output, and are left out of its text."""
+
+    stop_token_ids: Annotated[list[Integer], Field(max_length=512), BeforeValidator(_as_list)] = []  # noqa: RUF012
+    """Tokens that end the output, beside the model's end tokens."""
+
+    min_tokens: Integer = Field(0, ge=0)
+    """Nothing stops the output until it has this many tokens."""
+
+    max_tokens: Integer | None = Field(None, ge=1)
+    """The most tokens to generate. Default: the rest of the context."""
+
+    ignore_eos: bool = False
+    """Go on past the model's end tokens, without masking them."""
+
+    logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    """Report the log-probability of each output token, and of this many best tokens."""
+
+    prompt_logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    """The same for each prompt token after the first."""
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> "SamplingParams":
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
+            )
+        return self
+
+
+class _EndTokens(BaseModel):
+    eos_token_id: Annotated[list[int], Field(max_length=256), BeforeValidator(_as_list)] = []
+
+
+class GenerationConfig(_EndTokens):
+    """What a checkpoint's generation_config.json says."""
+
+    do_sample: bool | None = None
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
+    top_k: TopK | None = None
+    min_p: Probability | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    presence_penalty: AdditivePenalty | None = None
+    frequency_penalty: AdditivePenalty | None = None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "GenerationConfig":
+        """Without the file, top_p is 0.7 as in FastDeploy. End tokens fall back on config.json."""
+        file = "generation_config.json"
+        found = checkpoint.read(file, cls) if checkpoint.has(file) else cls(top_p=0.7)
+        if not found.eos_token_id:
+            found.eos_token_id = checkpoint.read("config.json", _EndTokens).eos_token_id
+        return found
+
+    def resolve(self, params: SamplingParams) -> dict[str, Any]:
+        """Each sampling value from the request, else from this file, else the neutral one."""
+        values: dict[str, Any] = dict(_NEUTRAL)
+        values |= self.model_dump(include=set(_NEUTRAL), exclude_none=True)
+        if self.do_sample is False:
+            values["temperature"] = 0.0
+        return values | params.model_dump(include=set(_NEUTRAL), exclude_none=True)
+
+
+_NEUTRAL = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}

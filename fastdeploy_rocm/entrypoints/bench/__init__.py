@@ -1,0 +1,1 @@
+"""Benchmarks that report speed as a share of the machine's limits."""

@@ -1,0 +1,63 @@
+"""The cores and memory that this process may use, inside a container too."""
+
+import math
+import os
+import resource
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+
+def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """The process's control group and its ancestors, all of whose limits apply (v1 and v2)."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = PurePosixPath(path.lstrip("/"))
+            for level in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / level
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    """The whole numbers in these files. 'max' and -1, which mean no limit, are left out."""
+    return [int(word) for name in names for word in _read(folder / name).split() if word.isdigit()]
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The CPUs in the affinity mask, or the cgroup quota if that is less."""
+    cores = len(os.sched_getaffinity(0))
+    for folder in _cgroup_folders("cpu", root):
+        match _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            case [quota, period]:
+                # Rounded down: threads that spin past the quota are throttled in mid-step.
+                cores = min(cores, max(1, math.floor(quota / period)))
+    return cores
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """The bytes that can still be allocated, counting file cache that the system would drop."""
+    free = psutil.virtual_memory().available
+    for folder in _cgroup_folders("memory", root):
+        limit = _numbers(folder, "memory.max", "memory.limit_in_bytes")
+        used = _numbers(folder, "memory.current", "memory.usage_in_bytes")
+        if limit and used:
+            stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+            lists = ("active_file", "inactive_file")
+            cache = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in lists)
+            free = min(free, limit[0] - used[0] + cache)
+    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_space != resource.RLIM_INFINITY:
+        free = min(free, address_space - psutil.Process().memory_info().vms)
+    return max(0, free)
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

@@ -1,0 +1,62 @@
+"""The part of config.json that all decoder families share."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, model_validator
+
+from .rotary import RopeConfig
+
+# Far above any model, and low enough that a damaged file is refused at once.
+Count = Annotated[int, Field(ge=1, le=1 << 10)]
+Size = Annotated[int, Field(ge=1, le=1 << 24)]
+
+
+class DecoderConfig(BaseModel):
+    """Defaults are those of transformers. Keys that do not bear on inference are ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Size = 2048
+    rms_norm_eps: NonNegativeFloat = 1e-6
+    hidden_act: Literal["silu", "swish"] = "silu"
+    attention_bias: bool = False
+    tie_word_embeddings: bool = False
+    rope_parameters: RopeConfig
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_rope(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Rope settings are found at the top level, in rope_scaling and in rope_parameters."""
+        rope = {key: values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+        for key in ("rope_parameters", "rope_scaling"):
+            if not isinstance(values.get(key), dict | None):
+                raise ValueError(f"{key} must be an object")
+            nested = dict(values.get(key) or {})
+            if "type" in nested:
+                nested.setdefault("rope_type", nested["type"])
+            rope |= nested
+        given = {key: value for key, value in rope.items() if value is not None}
+        return values | {"rope_parameters": given}
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> "DecoderConfig":
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        if self.head_size not in range(2, 257, 2):
+            raise ValueError(f"head_dim must be even and at most 256; got {self.head_size}")
+        return self

@@ -1,0 +1,43 @@
+"""The typed face of the custom ops.
+
+In shapes, T counts tokens, H is the hidden size, E counts experts and K a token's picks.
+"""
+
+from .attention import new_kv_cache, paged_attention, rotary_cache, rotary_table
+from .graphs import Graph, GraphSet
+from .library import isa, num_threads, set_isa, set_num_threads, supported_isas
+from .linear import PackedWeight, embedding, linear, pack_weight, skinny_gemm
+from .moe import PackedExperts, expert_ffn, moe_combine, moe_topk_select, router_logits
+from .rows import add_rms_norm, take_rows
+from .sampling import sample, top_logprobs
+from .tensors import bf16_tensor, share_array
+
+__all__ = [
+    "Graph",
+    "GraphSet",
+    "PackedExperts",
+    "PackedWeight",
+    "add_rms_norm",
+    "bf16_tensor",
+    "embedding",
+    "expert_ffn",
+    "isa",
+    "linear",
+    "moe_combine",
+    "moe_topk_select",
+    "new_kv_cache",
+    "num_threads",
+    "pack_weight",
+    "paged_attention",
+    "rotary_cache",
+    "rotary_table",
+    "router_logits",
+    "sample",
+    "set_isa",
+    "set_num_threads",
+    "share_array",
+    "skinny_gemm",
+    "supported_isas",
+    "take_rows",
+    "top_logprobs",
+]

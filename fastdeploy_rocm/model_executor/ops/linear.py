@@ -1,0 +1,98 @@
+"""Matrix products in bf16 with fp32 sums. A row's result never depends on the other rows."""
+
+import paddle
+from paddle import Tensor
+
+from .library import ON_DEVICE, run_op
+
+PANEL = 16
+"""Weights are packed this many rows at a time."""
+
+
+class PackedWeight:
+    """`matrices` bf16 weights of shape [n, k] in the kernels' layout, zero until written."""
+
+    def __init__(self, n: int, k: int, matrices: int = 1) -> None:
+        self.n, self.k = n, k
+        self.data = run_op("fd_new_packed", ON_DEVICE, matrices, n, k)[0]
+
+    @property
+    def shape(self) -> list[int]:
+        return [self.n, self.k]
+
+    def write(self, rows: Tensor, first_row: int = 0, matrix: int = 0, panel_step: int = 1) -> None:
+        """Packs bf16 [*, k] from `first_row`, a multiple of PANEL, into every `panel_step`-th panel."""
+        if first_row % PANEL or rows.shape[1] != self.k:
+            raise ValueError(f"rows {rows.shape} do not fit row {first_row} of {self.shape}")
+        storage, stride = _storage_and_stride(rows)
+        panel = first_row // PANEL
+        run_op("fd_pack", self.data, storage, *rows.shape, stride, matrix, panel, panel_step)
+
+
+def _storage_and_stride(weight: Tensor) -> tuple[Tensor, int]:
+    """A flat view from a matrix's first element to its last, and the distance between its rows.
+
+    Paddle copies an op's input unless it is contiguous, which a weight with padded rows is not.
+    """
+    (n, k), (stride, step) = weight.shape, weight.strides
+    if step != 1 or stride < 0:
+        weight, stride = weight.contiguous(), k
+    return paddle.as_strided(weight, [(n - 1) * stride + k], [1], weight.offset), stride
+
+
+def _require_bf16_matrix(tensor: Tensor, name: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{name} must be a paddle.Tensor, not {type(tensor).__name__}")
+    if tensor.dtype != paddle.bfloat16 or tensor.ndim != 2:
+        raise ValueError(f"{name} must be a bfloat16 matrix, not {tensor.dtype} {tensor.shape}")
+
+
+def pack_weight(weight: Tensor) -> PackedWeight:
+    """A copy of a bf16 [N, K] weight in the layout that `skinny_gemm` reads fastest."""
+    _require_bf16_matrix(weight, "weight")
+    packed = PackedWeight(*weight.shape)
+    if 0 not in weight.shape:
+        packed.write(weight)
+    return packed
+
+
+def linear(
+    x: Tensor,
+    weight: PackedWeight,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    fp32_out: bool = False,
+) -> Tensor:
+    """bf16 [T, k] times the weight, times `scale`, plus an fp32 [n] bias -> bf16 or fp32 [T, n]."""
+    return run_op("fd_linear", x, weight.data, bias, weight.n, -1, scale, fp32_out)[0]
+
+
+def skinny_gemm(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`: bf16 [M, K], bf16 [N, K] and a bf16 or fp32 [N] -> bf16 [M, N].
+
+    Any shape works. Sums are fp32 and rounded once, and a row has the same bits whatever the other
+    rows, the thread count or whether the weight came from `pack_weight`. There is no gradient.
+    """
+    _require_bf16_matrix(x, "x")
+    if not isinstance(weight, PackedWeight):
+        _require_bf16_matrix(weight, "weight")
+    (m, k), (n, weight_k) = x.shape, weight.shape
+    if k != weight_k:
+        raise ValueError(f"x {[m, k]} and weight {[n, weight_k]} differ in K")
+    if bias is not None:
+        floats = (paddle.bfloat16, paddle.float32)
+        if not isinstance(bias, Tensor) or bias.shape != [n] or bias.dtype not in floats:
+            raise ValueError(f"bias must be a bfloat16 or float32 tensor of shape [{n}]")
+        bias = bias.detach().astype("float32")
+
+    if n == 0 or k == 0:
+        return (paddle.zeros([m, n], "float32") + (0 if bias is None else bias)).astype("bfloat16")
+    if isinstance(weight, PackedWeight):
+        return linear(x, weight, bias)
+    storage, stride = _storage_and_stride(weight)
+    return run_op("fd_linear", x, storage, bias, n, stride, 1.0, False)[0]
+
+
+def embedding(ids: Tensor, table: PackedWeight, scale: float = 1.0) -> Tensor:
+    """int32 [T] -> fp32 [T, H]: those rows of the table, times `scale`."""
+    return run_op("fd_embedding", ids, table.data, table.n, table.k, scale)[0]

@@ -1,0 +1,62 @@
+"""Routing, the experts' gated FFN, and the weighted sum of their rows."""
+
+from paddle import Tensor
+
+from .library import run_op
+from .linear import PANEL, PackedWeight
+
+
+class PackedExperts:
+    """The weights of `count` FFNs. Gate and up alternate, so that one tile holds both."""
+
+    def __init__(self, count: int, hidden: int, width: int) -> None:
+        self.width = width
+        self.gate_up = PackedWeight(2 * PANEL * -(-width // PANEL), hidden, count)
+        self.down = PackedWeight(hidden, width, count)
+
+    def write_gate(self, rows: Tensor, first_row: int = 0, expert: int = 0) -> None:
+        self.gate_up.write(rows, 2 * first_row, expert, panel_step=2)
+
+    def write_up(self, rows: Tensor, first_row: int = 0, expert: int = 0) -> None:
+        self.gate_up.write(rows, 2 * first_row + PANEL, expert, panel_step=2)
+
+    def write_down(self, rows: Tensor, first_row: int = 0, expert: int = 0) -> None:
+        self.down.write(rows, first_row, expert)
+
+
+def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """[T, H] and [E, H] -> [T, E], all fp32: rounding here would change the experts chosen."""
+    return run_op("fd_router", x, weight)[0]
+
+
+def moe_topk_select(
+    gating_logits: Tensor,
+    bias: Tensor | None,
+    moe_topk: int,
+    apply_norm_weight: bool,
+    enable_softmax_top_k_fused: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Each token's best experts by softmax + bias: int64 ids and fp32 weights [T, K], best first.
+
+    Logits are fp32 [T, E], or 3-D and flattened; the bias is fp32 [E]. It affects only the choice:
+    weights are the probabilities, over their sum if `apply_norm_weight`. Ties go to the lower id.
+    The last argument is FastDeploy's choice between two kernels, and changes nothing here.
+    """
+    if gating_logits.ndim == 3:
+        gating_logits = gating_logits.flatten(0, 1)
+    ids, weights = run_op("fd_topk_select", gating_logits, bias, moe_topk, apply_norm_weight)
+    return ids, weights
+
+
+def expert_ffn(x: Tensor, ids: Tensor | None, experts: PackedExperts) -> Tensor:
+    """bf16 [T, H] and int64 [T, K] -> bf16 [T * K, H]: `down(silu(gate(x)) * up(x))` for each pick.
+
+    An id of -1 is no expert, and gives zeros. Without ids each token goes to expert 0.
+    """
+    weights = experts.gate_up.data, experts.down.data
+    return run_op("fd_expert_ffn", x, ids, *weights, experts.width)[0]
+
+
+def moe_combine(rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """bf16 [T * K, H] -> bf16 [T, H]: weighted and summed in fp32, in pick order, without ids of -1."""
+    return run_op("fd_combine", rows, ids, weights)[0]

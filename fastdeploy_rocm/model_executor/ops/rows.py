@@ -1,0 +1,25 @@
+"""Ops that treat each token on its own."""
+
+from paddle import Tensor
+
+from .library import run_op
+
+
+def add_rms_norm(
+    residual: Tensor,
+    delta: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    delta_scale: float = 1.0,
+    keep_fp32: bool = False,
+) -> list[Tensor]:
+    """Adds bf16 `delta`, scaled, to fp32 `residual`, both [T, H], and normalises the sum.
+
+    Returns the fp32 sum, its norm in bf16, and its norm in fp32, which is empty unless asked for.
+    """
+    return run_op("fd_add_rms_norm", residual, delta, weight, delta_scale, epsilon, keep_fp32)
+
+
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """`x[rows]` for int32 `rows`."""
+    return run_op("fd_take_rows", x, rows)[0]

@@ -1,0 +1,64 @@
+"""Typed input whose faults are reported in one line that names the field."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+
+def _not_a_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {value}")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_not_a_bool)]
+Real = Annotated[float, BeforeValidator(_not_a_bool)]
+
+
+class UnknownSettingError(ValueError, TypeError):
+    """Bad input, and in a call also an unexpected keyword."""
+
+
+def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
+    choices = list(known)
+    for name in names:
+        if name not in choices:
+            close = difflib.get_close_matches(name, choices, n=1, cutoff=0.7)
+            hint = f"; did you mean '{close[0]}'?" if close else ""
+            raise UnknownSettingError(f"unknown setting {name[:80]!r}{hint}")
+
+
+@contextmanager
+def one_line_errors(source: object = None) -> Iterator[None]:
+    """Turns pydantic's report into a ValueError about its first fault, prefixed by `source`."""
+    try:
+        yield
+    except ValidationError as report:
+        fault = report.errors()[0]
+        if fault["type"] == "value_error":
+            cause = str(fault["ctx"]["error"])
+        elif fault["type"] == "missing":
+            cause = "required, but not given"
+        elif fault["type"] == "json_invalid":
+            cause = fault["msg"]
+        else:
+            cause = f"{fault['msg'].removeprefix('Input ')}; got {reprlib.repr(fault['input'])}"
+        where = ".".join(map(str, fault["loc"]))
+        raise ValueError(": ".join(str(part) for part in (source, where, cause) if part)) from None
+
+
+class Settings(BaseModel):
+    """What users type. A field's docstring is its help text."""
+
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, validate_assignment=True, use_attribute_docstrings=True
+    )
+
+    def __init__(self, /, **values: Any) -> None:
+        refuse_unknown(values, type(self).model_fields)
+        with one_line_errors():
+            super().__init__(**values)

@@ -1,0 +1,86 @@
+"""Turns a step's chunks into tensors that keep their addresses, as recorded graphs need."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastdeploy_rocm.model_executor import ops
+from fastdeploy_rocm.model_executor.layers.batch import Batch, Outputs, Queries
+
+from .step import Chunk
+
+if TYPE_CHECKING:
+    from paddle import Tensor
+
+
+class Staging:
+    """An input buffer. Only the part that is written takes memory."""
+
+    def __init__(self, *shape: int, dtype: type[np.generic] = np.int32) -> None:
+        self._array = array = np.zeros(shape, dtype)
+        self._first = lru_cache(256)(lambda rows: ops.share_array(array[:rows]))
+
+    def put(self, rows: Sequence[Any]) -> "Tensor":
+        self._array[: len(rows)] = rows
+        return self._first(len(rows))
+
+    def put_joined(self, lists: Sequence[Sequence[int]]) -> tuple["Tensor", list[int]]:
+        """Returns the whole buffer, whose length never changes, and the bounds of the lists."""
+        bounds = list(accumulate(map(len, lists), initial=0))
+        for start, values in zip(bounds, lists, strict=False):
+            if values:
+                self._array[start : start + len(values)] = values
+        return self._first(len(self._array)), bounds
+
+
+class _QueryStaging:
+    def __init__(self, tokens: int, sequences: int) -> None:
+        self._positions, self._starts = Staging(tokens), Staging(sequences + 1)
+
+    def put(self, spans: list[range]) -> Queries:
+        return Queries(
+            self._positions.put([position for span in spans for position in span]),
+            self._starts.put(list(accumulate(map(len, spans), initial=0))),
+        )
+
+
+class BatchBuilder:
+    def __init__(
+        self, tokens: int, sequences: int, blocks_per_sequence: int, block_size: int
+    ) -> None:
+        self._block_size = block_size
+        self._token_ids, self._slots, self._rows = (Staging(tokens) for _ in range(3))
+        self._queries, self._output_queries = (_QueryStaging(tokens, sequences) for _ in range(2))
+        self._table_starts = Staging(sequences + 1)
+        self._block_ids = Staging(sequences * blocks_per_sequence)
+
+    def build(self, chunks: Sequence[Chunk]) -> Batch:
+        """The batch is valid until the next call."""
+        size = self._block_size
+        token_ids: list[int] = []
+        slots: list[int] = []
+        rows: list[int] = []
+        for chunk in chunks:
+            token_ids += chunk.token_ids[chunk.start : chunk.end]
+            slots += [
+                chunk.block_ids[p // size] * size + p % size for p in range(chunk.start, chunk.end)
+            ]
+            rows += range(len(slots) - (chunk.end - chunk.first_output), len(slots))
+
+        outputs = None
+        if len(rows) < len(slots):
+            spans = [range(chunk.first_output, chunk.end) for chunk in chunks]
+            outputs = Outputs(self._rows.put(rows), self._output_queries.put(spans))
+        block_ids, bounds = self._block_ids.put_joined([chunk.block_ids for chunk in chunks])
+        return Batch(
+            token_ids=self._token_ids.put(token_ids),
+            slots=self._slots.put(slots),
+            queries=self._queries.put([range(chunk.start, chunk.end) for chunk in chunks]),
+            outputs=outputs,
+            table_starts=self._table_starts.put(bounds),
+            block_ids=block_ids,
+            block_size=size,
+        )

@@ -107,7 +107,8 @@ __attribute__((noinline)) void attend_tile(const AttentionArgs& a, const Partiti
   constexpr int kPanels = tile_panels(Rows);
   const int count = *std::max_element(visible, visible + Rows), used = ceil_div(count, kPanel);
   const int64_t dim = a.cache.head_dim, dim_panels = ceil_div(dim, kPanel);
-  NoPrefetch none;
+  // Keys fetch their page's values, which follow them.
+  const Prefetch values_ahead{page_size(a.cache) * int64_t{sizeof(Bf16)}, 0};
   Tile<Rows, kPanels> tile;
   const Bf16* panels[kPanels];
 
@@ -116,7 +117,7 @@ __attribute__((noinline)) void attend_tile(const AttentionArgs& a, const Partiti
   for (int page = 0; page < used; page += kPanels) {
     FD_UNROLL for (int p = 0; p < kPanels; ++p) panels[p] = pages.keys[std::min(page + p, used - 1)];
     tile.clear();
-    tile.template multiply<2 * kPanel>(queries, 0, panels, dim / 2, none);
+    tile.multiply(queries, 0, panels, dim / 2, values_ahead);
     tile.store_to(scores[0] + page * kPanel, kPartition);
   }
 
@@ -134,7 +135,7 @@ __attribute__((noinline)) void attend_tile(const AttentionArgs& a, const Partiti
         panels[p] = pages.values[page] + std::min(panel + p, dim_panels - 1) * kPanel * kPanel;
       }
       const int pairs = ceil_div(std::min(kPanel, count - page * kPanel), 2);
-      tile.template multiply<2 * kPanel>(rows, page * kPanel, panels, pairs, none);
+      tile.multiply(rows, page * kPanel, panels, pairs, {});
     }
     tile.store_to(out->values + panel * kPanel, sizeof(Partial) / sizeof(float));
   }

@@ -11,7 +11,7 @@
 namespace fd {
 namespace {
 
-constexpr size_t kLine = 64;
+constexpr size_t kAlignment = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kSlab = 8 * kHugePage;
 constexpr size_t kSharedPoolBytes = size_t{256} << 20;
@@ -28,7 +28,7 @@ Buffer map_pages(size_t bytes) {
 
 Buffer allocate_uninitialised(size_t bytes) {
   if (bytes >= kHugePage) return map_pages(bytes);
-  void* data = std::aligned_alloc(kLine, bytes);
+  void* data = std::aligned_alloc(kAlignment, bytes);
   if (!data) throw std::bad_alloc();
   return Buffer(data, std::free);
 }
@@ -48,12 +48,12 @@ Buffer allocate_zeros(size_t bytes) {
     used = 0;
   }
   Buffer part(slab, static_cast<char*>(slab.get()) + used);
-  used += round_up(bytes, kLine);
+  used += round_up(bytes, kAlignment);
   return part;
 }
 
 Buffer BufferPool::allocate(size_t bytes) {
-  size_t size = kLine;
+  size_t size = kAlignment;
   while (size < bytes) size *= 2;
   Buffer buffer;
   {

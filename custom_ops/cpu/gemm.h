@@ -7,19 +7,18 @@
 
 namespace fd::FD_ISA {
 
-constexpr int kPairSize = 2 * kBlock;      // elements that a packed block holds for one pair of k
 constexpr int kTaskRows = 32 * kTileRows;  // rows that one task multiplies by one block
 
-// Many rows reuse a long chunk of weights from the L2 cache. Few rows wait for memory, and do best
-// with a short chunk that is still in L1 when the prefetch one chunk ahead has brought it in.
-constexpr int kLongChunk = 512, kShortChunk = 32, kFewRows = 2 * kTileRows;
+// The pairs of k that many rows share at a time: a block of them stays in any L2 cache.
+constexpr int kChunk = 512;
 
-constexpr int64_t block_size_for(int64_t k) { return ceil_div(k, 2) * kPairSize; }
+constexpr int64_t panel_size(int64_t k) { return ceil_div(k, 2) * kLine; }
+constexpr int64_t block_size_for(int64_t k) { return kBlock / kPanel * panel_size(k); }
 
 // The height of the fewest equal bands, of whole tiles, that cover `rows` > 0.
 constexpr int64_t band_rows(int64_t rows) { return round_up(ceil_div(rows, ceil_div(rows, kTaskRows)), kTileRows); }
 
-// Writes `k` columns of up to 16 rows as one panel of a packed block.
+// Writes `k` columns of up to 16 rows as one panel.
 inline void pack_panel(const Bf16* source, int64_t stride, int64_t rows, int64_t k, Bf16* panel) {
   for (int first = 0; first < kPanel; first += 4) {
     int64_t done = 0;
@@ -28,12 +27,12 @@ inline void pack_panel(const Bf16* source, int64_t stride, int64_t rows, int64_t
       FD_UNROLL for (int i = 0; i < 4; ++i) quads[i] = load_as<Quad>(source + (first + i) * stride + done);
       transpose(quads);
       FD_UNROLL for (int i = 0; i < 4; ++i) {
-        std::memcpy(panel + (done / 2 + i) * kPairSize + 2 * first, &quads[i], sizeof(Quad));
+        std::memcpy(panel + (done / 2 + i) * kLine + 2 * first, &quads[i], sizeof(Quad));
       }
     }
     for (int row = first; row < first + 4; ++row) {
       for (int64_t i = done; i < round_up(k, 2); ++i) {
-        panel[i / 2 * kPairSize + 2 * row + i % 2] = row < rows && i < k ? source[row * stride + i] : 0;
+        panel[i / 2 * kLine + 2 * row + i % 2] = row < rows && i < k ? source[row * stride + i] : 0;
       }
     }
   }
@@ -41,8 +40,7 @@ inline void pack_panel(const Bf16* source, int64_t stride, int64_t rows, int64_t
 
 inline void pack(const PackArgs& a) {
   parallel_for(ceil_div(a.rows, kPanel), kBlock / kPanel, [&](int64_t i) {
-    const int64_t output = (a.first_panel + i * a.panel_step) * kPanel;
-    Bf16* panel = a.packed + output / kBlock * block_size_for(a.k) + output % kBlock * 2;
+    Bf16* panel = a.packed + (a.first_panel + i * a.panel_step) * panel_size(a.k);
     pack_panel(a.source + i * kPanel * a.stride, a.stride, a.rows - i * kPanel, a.k, panel);
   });
 }
@@ -66,59 +64,67 @@ class Activations {
   Scratch<Activation> data_;
 };
 
+// The same `pairs` lines of a block's panels, which lie `stride` elements apart, from input `k` on.
+struct Chunk {
+  const Bf16* lines;
+  int64_t stride, k, pairs;
+};
+
 template <int Rows>
-__attribute__((noinline)) void multiply_tiles(const Activation* const* rows, int64_t k, const Bf16* chunk,
-                                              int64_t pairs, float* sums, Prefetcher& shared_prefetch) {
+__attribute__((noinline)) void multiply_tiles(const Activation* const* rows, const Chunk& chunk, float* sums,
+                                              Prefetch prefetch) {
   constexpr int kPanels = tile_panels(Rows);
-  Prefetcher prefetch = shared_prefetch;
-  for (int output = 0; output < kBlock; output += kPanels * kPanel) {
+  for (int first = 0; first < kBlock / kPanel; first += kPanels) {
     const Bf16* panels[kPanels];
-    FD_UNROLL for (int p = 0; p < kPanels; ++p) panels[p] = chunk + 2 * (output + p * kPanel);
+    FD_UNROLL for (int p = 0; p < kPanels; ++p) panels[p] = chunk.lines + (first + p) * chunk.stride;
     Tile<Rows, kPanels> tile;
-    if (k == 0) {
+    if (chunk.k == 0) {
       tile.clear();
     } else {
-      tile.load_from(sums + output, kBlock);
+      tile.load_from(sums + first * kPanel, kBlock);
     }
-    tile.template multiply<kPairSize>(rows, k, panels, pairs, prefetch);
-    tile.store_to(sums + output, kBlock);
+    tile.multiply(rows, chunk.k, panels, chunk.pairs, prefetch);
+    tile.store_to(sums + first * kPanel, kBlock);
   }
-  shared_prefetch = prefetch;
 }
 
-// Adds rows[.][k, k + 2 pairs) times a chunk of a block to `sums` [count, kBlock], which start from
-// zero at k = 0, and meanwhile fetches as many bytes from `next`.
-inline void multiply_chunk(const Activation* const* rows, int count, int64_t k, const Bf16* chunk,
-                           int64_t pairs, float* sums, const Bf16* next) {
-  Prefetcher prefetch{reinterpret_cast<uintptr_t>(next), ceil_div(64, ceil_div(count, kTileRows))};
+// Adds the rows times a chunk to `sums` [count, kBlock], which start from zero at k = 0, and
+// meanwhile fetches a chunk of the same shape from `next`.
+inline void multiply_chunk(const Activation* const* rows, int count, const Chunk& chunk, float* sums, const Bf16* next) {
+  constexpr int kLineBytes = kLine * sizeof(Bf16);
+  const int tiles = ceil_div(count, kTileRows), step = (kLineBytes + tiles - 1) / tiles;
+  Prefetch prefetch{(next - chunk.lines) * int64_t{sizeof(Bf16)}, step - kLineBytes};
   for_row_tiles(count, [&](int first, int height) {
-    with_rows(height, [&](auto constant) {
-      multiply_tiles<constant()>(rows + first, k, chunk, pairs, sums + first * kBlock, prefetch);
-    });
+    with_rows(height, [&](auto constant) { multiply_tiles<constant()>(rows + first, chunk, sums + first * kBlock, prefetch); });
+    prefetch.ahead += step * chunk.pairs;
   });
 }
+
+// How many lines ahead the prefetch runs. A single tile that spans several panels waits for memory,
+// and is best served just in time. Otherwise the arithmetic hides the fetch of a whole chunk.
+constexpr int64_t prefetch_lead(int rows) { return rows <= kTileRows && tile_panels(rows) > 1 ? 32 / tile_panels(rows) : kChunk; }
 
 // sums [count, kBlock] = rows times one packed block. `next` is the block likely to follow.
 inline void multiply_block(const Activation* const* rows, int count, int64_t k, const Bf16* block,
                            float* sums, const Bf16* next) {
-  const int64_t pairs = ceil_div(k, 2), chunk = count <= kFewRows ? kShortChunk : kLongChunk;
-  for (int64_t pair = 0; pair < pairs; pair += chunk) {
-    const Bf16* weights = block + pair * kPairSize;
-    multiply_chunk(rows, count, 2 * pair, weights, std::min(chunk, pairs - pair), sums,
-                   pair + chunk < pairs ? weights + chunk * kPairSize : next);
+  const int64_t pairs = ceil_div(k, 2), lead = std::min(pairs, prefetch_lead(count)), turn = pairs - lead;
+  for (int64_t pair = 0, length; pair < pairs; pair += length) {
+    length = std::min<int64_t>(kChunk, (pair < turn ? turn : pairs) - pair);
+    const Bf16* ahead = pair < turn ? block + (pair + lead) * kLine : next + (pair - turn) * kLine;
+    multiply_chunk(rows, count, {block + pair * kLine, panel_size(k), 2 * pair, length}, sums, ahead);
   }
 }
 
 // The same for `outputs` plain rows of weights, packed a chunk at a time on their way to the tiles.
 inline void multiply_unpacked(const Activation* const* rows, int count, int64_t k, const Bf16* weight,
                               int64_t stride, int64_t outputs, float* sums) {
-  alignas(64) Bf16 chunk[kLongChunk * kPairSize];
-  for (int64_t done = 0; done < k; done += 2 * kLongChunk) {
-    const int64_t length = std::min<int64_t>(2 * kLongChunk, k - done);
+  alignas(64) Bf16 lines[block_size_for(2 * kChunk)];
+  for (int64_t done = 0; done < k; done += 2 * kChunk) {
+    const int64_t length = std::min<int64_t>(2 * kChunk, k - done);
     for (int first = 0; first < kBlock; first += kPanel) {
-      pack_panel(weight + first * stride + done, stride, outputs - first, length, chunk + 2 * first);
+      pack_panel(weight + first * stride + done, stride, outputs - first, length, lines + first / kPanel * panel_size(length));
     }
-    multiply_chunk(rows, count, done, chunk, ceil_div(length, 2), sums, chunk);
+    multiply_chunk(rows, count, {lines, panel_size(length), done, ceil_div(length, 2)}, sums, lines);
   }
 }
 

@@ -11,11 +11,12 @@ namespace fd {
 
 using Bf16 = uint16_t;
 
-// A packed weight is [outputs / kBlock][k / 2][kBlock][2], zero-padded on both axes: reading it
-// front to back yields, for 64 outputs at a time, their weights for k and k + 1 side by side.
-constexpr int kBlock = 64;
-// Tiles are a whole number of panels wide. The KV cache groups its slots by the same number.
-constexpr int kPanel = 16;
+// A packed weight is [outputs / kPanel][k / 2][kPanel][2]: each cache line of a panel holds the
+// weights of 16 outputs for k and k + 1. The KV cache groups its slots by the same number.
+constexpr int kPanel = 16, kLine = 2 * kPanel;
+// Outputs are zero-padded to whole blocks, the unit of a thread's work. A block's four panels are
+// read side by side, because a core gets more bandwidth from several streams than from one.
+constexpr int kBlock = 4 * kPanel;
 constexpr int kMaxHeadDim = 256;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

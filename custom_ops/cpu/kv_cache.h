@@ -16,10 +16,10 @@ FD_INLINE Bf16* key_page(const KvCache& cache, int64_t slot, int64_t head) {
   return cache.data + (slot / kPanel * cache.kv_heads + head) * 2 * page_size(cache);
 }
 
-FD_INLINE size_t key_offset(size_t slot, size_t dim) { return dim / 2 * 2 * kPanel + slot % kPanel * 2 + dim % 2; }
+FD_INLINE size_t key_offset(size_t slot, size_t dim) { return dim / 2 * kLine + slot % kPanel * 2 + dim % 2; }
 
 FD_INLINE size_t value_offset(size_t slot, size_t dim) {
-  return dim / kPanel * kPanel * kPanel + slot % kPanel / 2 * 2 * kPanel + dim % kPanel * 2 + slot % 2;
+  return dim / kPanel * kPanel * kPanel + slot % kPanel / 2 * kLine + dim % kPanel * 2 + slot % 2;
 }
 
 inline void rotary_table(const RotaryTableArgs& a) {

@@ -11,9 +11,9 @@ inline void embedding(const EmbeddingArgs& a) {
   parallel_for(a.tokens, 2, [&](int64_t token) {
     const int64_t id = a.ids[token];
     require(id >= 0 && id < a.vocab, "embedding: a token id is outside the vocabulary");
-    const Bf16* column = a.packed + id / kBlock * block_size_for(a.hidden) + id % kBlock * 2;
+    const Bf16* column = a.packed + id / kPanel * panel_size(a.hidden) + id % kPanel * 2;
     for (int64_t i = 0; i < a.hidden; ++i) {
-      a.out[token * a.hidden + i] = to_float(column[i / 2 * kPairSize + i % 2]) * a.scale;
+      a.out[token * a.hidden + i] = to_float(column[i / 2 * kLine + i % 2]) * a.scale;
     }
   });
 }

@@ -64,6 +64,15 @@ FD_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// sum += a * b, in the sum's own register. With AVX2's 16, compilers that may move it spill.
+FD_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
+}
+
 // Activation is how the left side of a matrix product is held. Its values are always bf16; without
 // a bf16 instruction they are widened once, ahead of the product.
 #if defined(__AVX512BF16__)

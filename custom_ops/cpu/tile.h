@@ -34,25 +34,16 @@ FD_INLINE void with_rows(int rows, const Body& body) {
 template <class Body>
 FD_INLINE void for_row_tiles(int count, const Body& body) {
   for (int first = 0, tiles = ceil_div(count, kTileRows); tiles > 0; --tiles) {
-    const int rows = ceil_div(count - first, tiles);
+    const int rows = (count - first + tiles - 1) / tiles;
     body(first, rows);
     first += rows;
   }
 }
 
-// Requests memory a little at a time while a tile works: `step` bytes for each line it multiplies.
-struct Prefetcher {
-  uintptr_t address;
-  int64_t step;
-
-  FD_INLINE void advance() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
-    address += step;
-  }
-};
-
-struct NoPrefetch {
-  void advance() {}
+// For each line that a tile multiplies it requests the one `ahead` bytes on, and moves `ahead` by
+// `drift`. Several tiles that pass over the same lines can thus share out the fetching of the next.
+struct Prefetch {
+  int64_t ahead, drift;
 };
 
 template <int Rows, int Panels>
@@ -74,17 +65,17 @@ class Tile {
     }
   }
 
-  // Adds rows[r][k, k + 2 pairs) times the panels. A panel's pair is one line of 16 outputs by 2
-  // weights; its next pair lies Step elements on.
-  template <int Step, class Prefetch>
+  // Adds rows[r][k, k + 2 pairs) times the first `pairs` lines of each panel.
   FD_INLINE void multiply(const Activation* const* rows, int64_t k, const Bf16* const (&panels)[Panels],
-                          int64_t pairs, Prefetch& prefetch) {
+                          int64_t pairs, Prefetch prefetch) {
     const Activation* x[Rows];
     FD_UNROLL for (int r = 0; r < Rows; ++r) x[r] = rows[r] + k;
-    for (int64_t pair = 0; pair < pairs; ++pair) {
-      FD_UNROLL for (int p = 0; p < Panels; ++p) prefetch.advance();
+    for (int64_t pair = 0; pair < pairs; ++pair, prefetch.ahead += prefetch.drift) {
+      FD_UNROLL for (int p = 0; p < Panels; ++p) {
+        __builtin_prefetch(reinterpret_cast<const char*>(panels[p] + pair * kLine) + prefetch.ahead);
+      }
       const auto weights = [&](int v) __attribute__((always_inline)) {
-        return load_as<Words>(panels[v / kPanelVectors] + pair * Step + v % kPanelVectors * 2 * kLanes);
+        return load_as<Words>(panels[v / kPanelVectors] + pair * kLine + v % kPanelVectors * 2 * kLanes);
       };
 #ifdef FD_BF16_DOT
       Words w[kVectors];
@@ -113,14 +104,14 @@ class Tile {
       FD_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = weights(v);
       FD_UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats value = splat(x[r][k]);
-        FD_UNROLL for (int v = 0; v < kVectors; ++v) sums_[r][v] = fma(value, w[v], sums_[r][v]);
+        FD_UNROLL for (int v = 0; v < kVectors; ++v) accumulate(sums_[r][v], value, w[v]);
       }
     } else {
       Floats values[Rows];
       FD_UNROLL for (int r = 0; r < Rows; ++r) values[r] = splat(x[r][k]);
       FD_UNROLL for (int v = 0; v < kVectors; ++v) {
         const Floats w = weights(v);
-        FD_UNROLL for (int r = 0; r < Rows; ++r) sums_[r][v] = fma(values[r], w, sums_[r][v]);
+        FD_UNROLL for (int r = 0; r < Rows; ++r) accumulate(sums_[r][v], values[r], w);
       }
     }
   }

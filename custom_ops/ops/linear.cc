@@ -18,7 +18,7 @@ Tensors new_packed(const Tensor& /*like*/, int64_t matrices, int64_t n, int64_t 
 
 void pack(Tensor& packed, const Tensor& storage, int64_t rows, int64_t k, int64_t stride, int64_t matrix,
           int64_t first_panel, int64_t panel_step) {
-  const int64_t n = size(packed, 1) * kBlock, panels = n / kPanel;
+  const int64_t panels = size(packed, 1), n = panels * kPanel;
   require(matrix >= 0 && matrix < size(packed, 0) && first_panel >= 0 && panel_step > 0 &&
               first_panel + (ceil_div(rows, kPanel) - 1) * panel_step < panels,
           "the rows do not fit the packed weight");

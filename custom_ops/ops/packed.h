@@ -1,4 +1,4 @@
-// The shape of packed weights: [matrices, blocks of outputs, pairs of k, 2 kBlock].
+// The shape of packed weights: [matrices, panels, pairs of k, kLine].
 #pragma once
 
 #include "op.h"
@@ -6,12 +6,12 @@
 namespace fd {
 
 inline Shape packed_shape(int64_t matrices, int64_t n, int64_t k) {
-  return {matrices, ceil_div(n, kBlock), ceil_div(k, 2), 2 * kBlock};
+  return {matrices, round_up(n, kBlock) / kPanel, ceil_div(k, 2), kLine};
 }
 
 inline Bf16* packed_data(const Tensor& tensor, const char* name, int64_t matrices, int64_t n, int64_t k) {
   require(n > 0 && k > 0, "a weight must have at least one row and one column");
-  return data<Bf16>(tensor, name, {matrices, ceil_div(n, kBlock), ceil_div(k, 2), 2 * kBlock});
+  return data<Bf16>(tensor, name, {matrices, round_up(n, kBlock) / kPanel, ceil_div(k, 2), kLine});
 }
 
 }  // namespace fd

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm as hub_tqdm
 from pydantic import BaseModel
 
 from fastdeploy_rocm.validation import one_line_errors
@@ -44,7 +45,7 @@ class Checkpoint:
             return cls(name, folder, on_hub=False)
         if folder.exists():
             raise ValueError(f"'{name}' is a file; give the folder that holds the checkpoint")
-        return cls(name, _download(name, revision, SMALL_FILES), on_hub=True)
+        return cls(name, _download(name, revision, SMALL_FILES, _NoBar), on_hub=True)
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
@@ -82,10 +83,17 @@ class Checkpoint:
         return [self.folder / name for name in names]
 
 
-def _download(name: str, revision: str | None, files: list[str]) -> Path:
+class _NoBar(hub_tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+def _download(
+    name: str, revision: str | None, files: list[str], bar: type[hub_tqdm] = hub_tqdm
+) -> Path:
     try:
         return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
+            snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bar)
         )
     except hub_errors.HFValidationError:
         raise ValueError(f"'{name}' is neither a folder nor a valid Hub name") from None

@@ -35,20 +35,20 @@ class EngineConfig(Settings):
     dtype: Literal["auto", "bfloat16"] = "auto"
     """Both mean bfloat16: fp16 and fp32 checkpoints are converted."""
 
-    max_model_len: Integer | None = Field(None, ge=2)
+    max_model_len: Integer | None = Field(default=None, ge=2)
     """The most tokens of prompt and output together. Default: the model's, or what fits."""
 
-    max_num_seqs: Integer = Field(64, ge=1, le=4096)
+    max_num_seqs: Integer = Field(default=64, ge=1, le=4096)
     """The most sequences that run at once; the others wait."""
 
-    max_num_batched_tokens: Integer = Field(1024, ge=1, le=1 << 20)
+    max_num_batched_tokens: Integer = Field(default=1024, ge=1, le=1 << 20)
     """The most tokens in one step; longer prompts are read in chunks."""
 
-    block_size: Integer = Field(64, ge=1, le=1 << 20)
+    block_size: Integer = Field(default=64, ge=1, le=1 << 20)
     """Tokens in a KV cache block. Multiples of 16 are fastest."""
 
-    num_gpu_blocks_override: Integer | None = Field(None, ge=1)
-    """Blocks in the KV cache. Default: all that the sequences can use, within half of free memory."""
+    num_gpu_blocks_override: Integer | None = Field(default=None, ge=1)
+    """KV cache blocks. Default: what the sequences can use, within half of free memory."""
 
     enable_prefix_caching: bool = True
     """Reuse the KV blocks of earlier prompts that begin alike."""
@@ -59,7 +59,7 @@ class EngineConfig(Settings):
     enforce_eager: bool = False
     """Run each decode step through Python instead of replaying a recording of it."""
 
-    num_threads: Integer | None = Field(None, ge=1, le=1024)
+    num_threads: Integer | None = Field(default=None, ge=1, le=1024)
     """CPU threads. Default: the cores that the process may use."""
 
 
@@ -68,7 +68,7 @@ class _SettingsLoader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         settings: dict[str, Any] = {}
-        for key, value in self.construct_pairs(node, deep):  # type: ignore[no-untyped-call]
+        for key, value in self.construct_pairs(node, deep):
             name = key.lower().replace("-", "_") if isinstance(key, str) else type(key).__name__
             if name in settings:
                 raise ValueError(f"'{name}' is set twice")

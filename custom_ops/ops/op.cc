@@ -11,7 +11,7 @@ namespace {
 
 // Paddle turns only its own exception into the matching Python one.
 [[noreturn]] void raise(common::ErrorCode code, const std::string& message) {
-  throw common::enforce::EnforceNotMet(common::ErrorSummary(code, "%s", message), "fastdeploy_rocm", 0);
+  throw common::enforce::EnforceNotMet(common::ErrorSummary(code, message), "fastdeploy_rocm", 0);
 }
 
 template <class Call>

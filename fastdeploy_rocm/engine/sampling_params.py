@@ -25,7 +25,7 @@ def _as_list(value: Any) -> Any:
 class SamplingParams(Settings):
     """A value left at None comes from the checkpoint's generation_config.json."""
 
-    n: Integer = Field(1, ge=1, le=256)
+    n: Integer = Field(default=1, ge=1, le=256)
     """Independent completions of each prompt."""
 
     temperature: Temperature | None = None
@@ -41,7 +41,7 @@ class SamplingParams(Settings):
     """Drop tokens less likely than this share of the best one."""
 
     repetition_penalty: RepetitionPenalty | None = None
-    """Divides the positive logits, and multiplies the negative ones, of prompt and output tokens."""
+    """For tokens in the prompt or output: divides a positive logit, multiplies a negative one."""
 
     presence_penalty: AdditivePenalty | None = None
     """Subtracted from the logit of a token that is in the output."""
@@ -49,7 +49,7 @@ class SamplingParams(Settings):
     frequency_penalty: AdditivePenalty | None = None
     """Subtracted once for each time that a token is in the output."""
 
-    seed: Integer | None = Field(None, ge=0, le=MAX_SEED)
+    seed: Integer | None = Field(default=None, ge=0, le=MAX_SEED)
     """Makes sampling repeatable. Default: random."""
 
     stop: Annotated[list[StopString], Field(max_length=64), BeforeValidator(_as_list)] = []  # noqa: RUF012
@@ -58,19 +58,19 @@ class SamplingParams(Settings):
     stop_token_ids: Annotated[list[Integer], Field(max_length=512), BeforeValidator(_as_list)] = []  # noqa: RUF012
     """Tokens that end the output, beside the model's end tokens."""
 
-    min_tokens: Integer = Field(0, ge=0)
+    min_tokens: Integer = Field(default=0, ge=0)
     """Nothing stops the output until it has this many tokens."""
 
-    max_tokens: Integer | None = Field(None, ge=1)
+    max_tokens: Integer | None = Field(default=None, ge=1)
     """The most tokens to generate. Default: the rest of the context."""
 
     ignore_eos: bool = False
     """Go on past the model's end tokens, without masking them."""
 
-    logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    logprobs: Integer | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     """Report the log-probability of each output token, and of this many best tokens."""
 
-    prompt_logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    prompt_logprobs: Integer | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     """The same for each prompt token after the first."""
 
     @model_validator(mode="after")

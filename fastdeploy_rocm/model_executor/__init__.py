@@ -1,4 +1,4 @@
-"""Models, layers and ops. Importing this package imports Paddle, quietly, and checks its version."""
+"""Models, layers and ops. This package imports Paddle, quietly, and checks its version."""
 
 import signal
 import sys

@@ -65,5 +65,7 @@ class ModelRunner:
             return self.model(batch, self._caches)
         if sequences in self._graphs:
             return self._graphs[sequences].replay()
-        self._graphs[sequences] = self._graph_set.record(partial(self.model, batch, self._caches))
+        self._graphs[sequences] = self._graph_set.record(
+            partial(self.model.forward, batch, self._caches)
+        )
         return self._graphs[sequences].output

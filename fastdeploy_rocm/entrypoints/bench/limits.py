@@ -7,6 +7,7 @@ generous, and the more so the longer the context.
 import math
 from dataclasses import dataclass
 
+from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.layers.decoder import CausalLM
 from fastdeploy_rocm.model_executor.layers.linear import Linear
 from fastdeploy_rocm.model_executor.layers.mlp import GatedMLP
@@ -59,6 +60,12 @@ class Machine:
     def measure(self) -> None:
         self.flops = max(self.flops, probes.peak_flops())
         self.bandwidth = max(self.bandwidth, self._memory.bytes_per_second())
+
+    def __str__(self) -> str:
+        return (
+            f"Machine: {ops.isa()}, {ops.num_threads()} threads, peak {self.flops / 1e9:.0f} "
+            f"GFLOP/s, read bandwidth {self.bandwidth / 1e9:.1f} GB/s"
+        )
 
     def least_seconds(self, work: Work) -> float:
         return max(work.flops / self.flops, work.bytes_read / self.bandwidth)

@@ -52,8 +52,7 @@ class Result:
         lines = [
             f"{self.model}: {workload.requests} x ({workload.input_len} prompt + "
             f"{workload.output_len} new tokens), best of {len(self.rounds)}",
-            f"Machine: {facts['isa']}, {facts['num_threads']} threads, peak "
-            f"{facts['peak_gflops']:.0f} GFLOP/s, read bandwidth {facts['bandwidth_gb_per_s']:.1f} GB/s",
+            str(self.machine),
             f"{'':8}{'tokens/s':>10}{'limit':>10}{'share':>8}",
         ]
         for name, phase in facts["phases"].items():
@@ -62,7 +61,8 @@ class Result:
             )
         lines.append(
             f"Latency: {min(facts['latencies']):.3f} s best, {facts['avg_latency']:.3f} s mean; "
-            f"{facts['request_throughput']:.2f} requests/s, {facts['output_throughput']:.1f} output tokens/s"
+            f"{facts['request_throughput']:.2f} requests/s, "
+            f"{facts['output_throughput']:.1f} output tokens/s"
         )
         return "\n".join(lines)
 

@@ -27,10 +27,10 @@ def text_prompts(llm: "LLM", count: int, length: int) -> list[list[int]]:
 
 
 class Workload(Settings, ABC):
-    input_len: Integer = Field(32, ge=1)
+    input_len: Integer = Field(default=32, ge=1)
     """Tokens in each prompt."""
 
-    output_len: Integer = Field(128, ge=1)
+    output_len: Integer = Field(default=128, ge=1)
     """Tokens generated for each prompt."""
 
     temperature: Real = 0.0
@@ -39,10 +39,10 @@ class Workload(Settings, ABC):
     top_p: Real = 1.0
     """The nucleus, when sampling."""
 
-    num_iters_warmup: Integer = Field(1, ge=0)
+    num_iters_warmup: Integer = Field(default=1, ge=0)
     """Rounds that are not timed."""
 
-    num_iters: Integer = Field(3, ge=1)
+    num_iters: Integer = Field(default=3, ge=1)
     """Timed rounds."""
 
     @property
@@ -54,7 +54,7 @@ class Workload(Settings, ABC):
 class Latency(Workload):
     """Time one batch from its prompts to its last token."""
 
-    batch_size: Integer = Field(8, ge=1, le=4096)
+    batch_size: Integer = Field(default=8, ge=1, le=4096)
     """Prompts in the batch."""
 
     @property
@@ -65,13 +65,13 @@ class Latency(Workload):
 class Throughput(Workload):
     """Time a queue of requests under continuous batching."""
 
-    num_prompts: Integer = Field(128, ge=1, le=100_000)
+    num_prompts: Integer = Field(default=128, ge=1, le=100_000)
     """Requests in the queue."""
 
-    num_iters_warmup: Integer = Field(0, ge=0)
+    num_iters_warmup: Integer = Field(default=0, ge=0)
     """Rounds that are not timed."""
 
-    num_iters: Integer = Field(1, ge=1)
+    num_iters: Integer = Field(default=1, ge=1)
     """Timed rounds."""
 
     @property

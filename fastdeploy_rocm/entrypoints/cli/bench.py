@@ -27,7 +27,8 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     workload = arguments.workload(**given(arguments, arguments.workload))
     # A repeated prompt must be computed again, or the benchmark would time the cache.
-    settings = {"enable_prefix_caching": False} | engine_settings(arguments)
+    settings = engine_settings(arguments)
+    settings.setdefault("enable_prefix_caching", False)
     path = arguments.output_json
     if path and not path.parent.is_dir():
         raise ValueError(f"--output-json: there is no folder {path.parent}")

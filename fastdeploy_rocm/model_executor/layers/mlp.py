@@ -1,6 +1,5 @@
 """The dense gated FFN."""
 
-
 from paddle import Tensor, nn
 
 from fastdeploy_rocm.model_executor import ops

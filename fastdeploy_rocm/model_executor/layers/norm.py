@@ -19,7 +19,7 @@ class Normed(NamedTuple):
 
 
 class AddRMSNorm(nn.Layer):
-    """Adds the last layer's output, times `delta_scale`, to the residual, and normalises the sum."""
+    """Adds a layer's output, times `delta_scale`, to the residual, and normalises the sum."""
 
     def __init__(
         self, plan: LoadPlan, name: str, size: int, epsilon: float, delta_scale: float

@@ -6,7 +6,7 @@ from .library import ON_DEVICE, run_op
 
 
 def new_kv_cache(slots: int, kv_heads: int, head_dim: int) -> Tensor:
-    """One layer's bf16 keys and values, in a private layout. Memory is taken as slots are written."""
+    """One layer's bf16 keys and values, in a private layout. Only written slots take memory."""
     return run_op("fd_new_kv_cache", ON_DEVICE, slots, kv_heads, head_dim)[0]
 
 

@@ -72,9 +72,8 @@ def isa() -> str:
 def set_isa(name: str) -> None:
     """Switches the kernels that later calls use. Graphs keep those they were recorded with."""
     if not _set_isa(name.strip().lower().replace("-", "_").encode()):
-        raise ValueError(
-            f"FD_CPU_ISA must be one that this CPU runs ({', '.join(supported_isas())}); got {name!r}"
-        )
+        choices = ", ".join(supported_isas())
+        raise ValueError(f"FD_CPU_ISA must be one that this CPU runs ({choices}); got {name!r}")
 
 
 def num_threads() -> int:

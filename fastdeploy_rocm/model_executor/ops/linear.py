@@ -21,7 +21,7 @@ class PackedWeight:
         return [self.n, self.k]
 
     def write(self, rows: Tensor, first_row: int = 0, matrix: int = 0, panel_step: int = 1) -> None:
-        """Packs bf16 [*, k] from `first_row`, a multiple of PANEL, into every `panel_step`-th panel."""
+        """Packs bf16 [*, k] into each `panel_step`-th panel from the one at `first_row`."""
         if first_row % PANEL or rows.shape[1] != self.k:
             raise ValueError(f"rows {rows.shape} do not fit row {first_row} of {self.shape}")
         storage, stride = _storage_and_stride(rows)

@@ -58,5 +58,5 @@ def expert_ffn(x: Tensor, ids: Tensor | None, experts: PackedExperts) -> Tensor:
 
 
 def moe_combine(rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """bf16 [T * K, H] -> bf16 [T, H]: weighted and summed in fp32, in pick order, without ids of -1."""
+    """bf16 [T * K, H] -> bf16 [T, H]: summed with weights in fp32, in pick order. Skips -1."""
     return run_op("fd_combine", rows, ids, weights)[0]

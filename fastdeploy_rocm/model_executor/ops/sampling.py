@@ -18,5 +18,5 @@ def sample(logits: Tensor, reals: Tensor, integers: Tensor, lists: Tensor) -> Te
 
 
 def top_logprobs(logits: Tensor, chosen: Tensor, top: int) -> list[Tensor]:
-    """Ids and log-probabilities [rows, 1 + top], the chosen id's first; and its rank [rows], from 1."""
+    """Ids and log-probabilities [rows, 1 + top], the chosen id first; and its rank, from 1."""
     return run_op("fd_logprobs", logits, chosen, top)

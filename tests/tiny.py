@@ -1,0 +1,61 @@
+"""Helpers around the tiny checkpoints in data/, which transformers wrote."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from fastdeploy_rocm import SamplingParams
+
+DATA = Path(__file__).parent / "data"
+TINY_MODELS = ["tiny_granite_moe", "tiny_llama"]
+VOCAB, EOS = 261, 256
+TEMPLATE = (
+    "{% for m in messages %}<|role|>{{ m.role }}\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<|role|>assistant\n{% endif %}"
+)
+
+
+def write_byte_tokenizer(folder):
+    """Token i is byte i, so any character outside ASCII spans several tokens."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    vocab = {chr(byte): byte for byte in printable} | {
+        chr(256 + i): b for i, b in enumerate(others)
+    }
+    tokenizer = Tokenizer(models.BPE(vocab, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>", "<|role|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"eos_token": "<|end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def edit_json(path, remove=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: content[key] for key in content if key not in remove}))
+
+
+def edit_tensors(folder, change):
+    """Calls change(tensors) on each of a checkpoint's files."""
+    for path in folder.glob("*.safetensors"):
+        tensors = {name: array.copy() for name, array in load_file(path).items()}
+        change(tensors)
+        save_file(tensors, path)
+
+
+def score(llm, token_ids):
+    """The log-probability of each token after the first."""
+    output = llm.generate(token_ids, SamplingParams(max_tokens=1, prompt_logprobs=0))[0]
+    return [
+        row[token].logprob
+        for row, token in zip(output.prompt_logprobs[1:], token_ids[1:], strict=True)
+    ]
+
+
+def bits(output):
+    """Everything in an output that must not depend on how it was computed."""
+    return output.choices, output.prompt_logprobs

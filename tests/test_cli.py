@@ -59,6 +59,12 @@ def test_i1_another_paddle_is_refused_with_both_versions(llm, tmp_path):
     assert "only 3.3.1" in line
 
 
+def test_paddle_leaves_a_scripts_logging_alone():
+    script = "import logging, fastdeploy_rocm.model_executor.ops; logging.getLogger('a').info('b')"
+    result = run(sys.executable, "-c", script)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
 def test_help_does_not_import_paddle():
     result = run(FASTDEPLOY, "chat", "--help", PYTHONPROFILEIMPORTTIME="1")
     assert b"pydantic" in result.stderr

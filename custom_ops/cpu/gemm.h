@@ -71,7 +71,7 @@ struct Chunk {
 };
 
 template <int Rows>
-__attribute__((noinline)) void multiply_tiles(const Activation* const* rows, const Chunk& chunk, float* sums,
+FD_TIGHT_REGISTERS void multiply_tiles(const Activation* const* rows, const Chunk& chunk, float* sums,
                                               Prefetch prefetch) {
   constexpr int kPanels = tile_panels(Rows);
   for (int first = 0; first < kBlock / kPanel; first += kPanels) {

@@ -20,6 +20,13 @@
 #define FD_INLINE inline __attribute__((always_inline))
 #define FD_UNROLL _Pragma("GCC unroll 32")
 
+// For loops that need all 16 of AVX2's registers, which GCC's default allocator does not manage.
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(__clang__)
+#define FD_TIGHT_REGISTERS __attribute__((noinline, optimize("ira-algorithm=priority")))
+#else
+#define FD_TIGHT_REGISTERS __attribute__((noinline))
+#endif
+
 namespace fd::FD_ISA {
 
 // kAccumulators is how many vector registers a tile may fill with sums.
@@ -64,10 +71,10 @@ FD_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// sum += a * b, in the sum's own register. With AVX2's 16, compilers that may move it spill.
+// sum += a * b, in the sum's own register and in source order. Left to itself, GCC spills sums.
 FD_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#if defined(__AVX2__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
   sum = fma(a, b, sum);
 #endif

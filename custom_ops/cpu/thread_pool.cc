@@ -37,31 +37,42 @@ bool spin_until(const Ready& ready) {
   return false;
 }
 
-// One thread's remaining tasks. The owner takes from the front and the others from the back.
+struct alignas(8) Range {
+  uint32_t begin, end;
+};
+
+// Tasks that one thread takes from the front, while idle threads take halves from the back.
 class alignas(128) Share {
  public:
-  void assign(uint64_t begin, uint64_t end) { range_.store(begin << 32 | end, std::memory_order_release); }
+  void assign(Range range) { range_.store(range, std::memory_order_release); }
 
-  // Returns -1 if no task is left.
-  int64_t take(bool front) {
-    uint64_t range = range_.load(std::memory_order_relaxed);
-    while (true) {
-      const uint32_t begin = range >> 32, end = range;
-      if (begin == end) return -1;
-      const uint64_t rest = front ? range + (uint64_t{1} << 32) : range - 1;
-      if (range_.compare_exchange_weak(range, rest)) return front ? begin : end - 1;
+  // Each returns an empty range if no task is left.
+  Range take_first() {
+    Range all = range_.load(std::memory_order_relaxed);
+    while (all.begin < all.end) {
+      if (range_.compare_exchange_weak(all, {all.begin + 1, all.end})) return {all.begin, all.begin + 1};
     }
+    return {};
+  }
+
+  Range take_back_half() {
+    Range all = range_.load(std::memory_order_relaxed);
+    while (all.begin < all.end) {
+      const uint32_t middle = all.begin + (all.end - all.begin) / 2;
+      if (range_.compare_exchange_weak(all, {all.begin, middle})) return {middle, all.end};
+    }
+    return {};
   }
 
  private:
-  std::atomic<uint64_t> range_{0};
+  std::atomic<Range> range_{Range{}};
 };
 
 // A job ends when its tasks have, not when every thread has shown up: a worker that is asleep or
 // descheduled delays nothing, because the others take its share.
 class Pool {
  public:
-  explicit Pool(int size) : shares_(size) {
+  explicit Pool(int size) : size_(size), shares_(2 * size) {
     try {
       for (int i = 1; i < size; ++i) workers_.emplace_back([this, i] { serve(i); });
     } catch (...) {
@@ -76,10 +87,8 @@ class Pool {
     task_ = task;
     context_ = context;
     unfinished_.store(count, std::memory_order_relaxed);
-    const int64_t size = shares_.size();
-    for (int64_t i = 0; i < size; ++i) {
-      shares_[i].assign(ceil_div(count * i, size), ceil_div(count * (i + 1), size));
-    }
+    const auto bound = [&](int i) -> uint32_t { return ceil_div(count * i, size_); };
+    for (int i = 0; i < size_; ++i) shares_[i].assign({bound(i), bound(i + 1)});
     announce();
     work(0);
     while (!spin_until([this] { return unfinished_.load() == 0; })) {
@@ -103,18 +112,31 @@ class Pool {
   }
 
   // The job is read only while holding one of its tasks, which keeps it from ending.
-  void work(size_t self) {
+  void run_task(int64_t index) {
+    try {
+      task_(context_, index);
+    } catch (...) {
+      std::lock_guard<std::mutex> lock(mutex_);
+      if (!error_) error_ = std::current_exception();
+    }
+  }
+
+  int64_t drain(Share& share) {
     int64_t finished = 0;
-    for (size_t i = 0; i < shares_.size(); ++i) {
-      Share& share = shares_[(self + i) % shares_.size()];
-      for (int64_t index; (index = share.take(i == 0)) >= 0; ++finished) {
-        try {
-          task_(context_, index);
-        } catch (...) {
-          std::lock_guard<std::mutex> lock(mutex_);
-          if (!error_) error_ = std::current_exception();
-        }
-      }
+    for (Range task; task = share.take_first(), task.begin < task.end; ++finished) run_task(task.begin);
+    return finished;
+  }
+
+  void work(int self) {
+    int64_t finished = drain(shares_[self]);
+    Share& loot = shares_[size_ + self];
+    for (int i = 1; i < 2 * size_; ++i) {
+      const Range stolen = shares_[(self + i) % (2 * size_)].take_back_half();
+      if (stolen.begin == stolen.end) continue;
+      loot.assign({stolen.begin + 1, stolen.end});
+      run_task(stolen.begin);
+      finished += 1 + drain(loot);
+      --i;  // there may be more
     }
     if (finished) unfinished_ -= finished;
   }
@@ -135,7 +157,8 @@ class Pool {
     }
   }
 
-  std::vector<Share> shares_;
+  const int size_;
+  std::vector<Share> shares_;  // what each thread was given, then what each has stolen
   std::vector<std::thread> workers_;
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -86,8 +86,6 @@ class Tile {
       }
 #else
       add_term(x, 2 * pair, [&](int v) __attribute__((always_inline)) { return (Floats)(weights(v) << 16); });
-      // Reloading the weights is cheaper than the spills that keeping them would cause.
-      asm volatile("" ::: "memory");
       add_term(x, 2 * pair + 1, [&](int v) __attribute__((always_inline)) { return (Floats)(weights(v) & 0xffff0000); });
 #endif
     }
@@ -96,23 +94,19 @@ class Tile {
  private:
   static constexpr int kVectors = Panels * kPanelVectors;
 
-  // Holds whichever side is smaller in registers, and streams the other past it.
+  // Widens as many weights as the registers beside the sums can hold, and streams the rows past.
   template <class Weights>
   FD_INLINE void add_term(const float* const (&x)[Rows], int64_t k, const Weights& weights) {
-    if constexpr (kVectors <= Rows) {
-      Floats w[kVectors];
-      FD_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = weights(v);
+    constexpr int kHeld = std::min(kVectors, kAccumulators > 12 ? 4 : 2);
+    FD_UNROLL for (int first = 0; first < kVectors; first += kHeld) {
+      Floats w[kHeld];
+      FD_UNROLL for (int v = 0; v < kHeld; ++v) w[v] = weights(first + v);
       FD_UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats value = splat(x[r][k]);
-        FD_UNROLL for (int v = 0; v < kVectors; ++v) accumulate(sums_[r][v], value, w[v]);
+        FD_UNROLL for (int v = 0; v < kHeld; ++v) accumulate(sums_[r][first + v], value, w[v]);
       }
-    } else {
-      Floats values[Rows];
-      FD_UNROLL for (int r = 0; r < Rows; ++r) values[r] = splat(x[r][k]);
-      FD_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Floats w = weights(v);
-        FD_UNROLL for (int r = 0; r < Rows; ++r) accumulate(sums_[r][v], values[r], w);
-      }
+      // Loading a value again is cheaper than the spills that keeping it would cause.
+      asm volatile("" ::: "memory");
     }
   }
 

@@ -1,28 +1,41 @@
 """Models, layers and ops. This package imports Paddle, quietly, and checks its version."""
 
+import logging
+import os
 import signal
 import sys
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 PADDLE_VERSION = "3.3.1"
 
 
-def _import_paddle() -> None:
-    first = "paddle" not in sys.modules
+@contextmanager
+def _undoing_side_effects() -> Iterator[None]:
+    """Importing Paddle warns about build tools, turns on INFO logging for the whole program,
+    limits every later OpenMP library to one thread, and answers SIGTERM with a C++ stack."""
+    root = logging.getLogger()
+    level, handlers = root.level, list(root.handlers)
+    had_thread_limit = "OMP_NUM_THREADS" in os.environ
     on_terminate = signal.getsignal(signal.SIGTERM)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about build tools that nothing here uses
-        import paddle
-
-    if paddle.__version__ != PADDLE_VERSION:
-        raise ImportError(
-            f"found paddlepaddle {paddle.__version__}, but fastdeploy_rocm supports only "
-            f"{PADDLE_VERSION}: pip install paddlepaddle=={PADDLE_VERSION}"
-        )
-    if first and on_terminate is not None and threading.current_thread() is threading.main_thread():
-        # Paddle replaces the program's handler with one that prints a C++ stack.
+        warnings.simplefilter("ignore")
+        yield
+    root.setLevel(level)
+    root.handlers[:] = handlers
+    if not had_thread_limit:
+        os.environ.pop("OMP_NUM_THREADS", None)
+    if on_terminate is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_terminate)
 
 
-_import_paddle()
+with nullcontext() if "paddle" in sys.modules else _undoing_side_effects():
+    import paddle
+
+if paddle.__version__ != PADDLE_VERSION:
+    raise ImportError(
+        f"found paddlepaddle {paddle.__version__}, but fastdeploy_rocm supports only "
+        f"{PADDLE_VERSION}: pip install paddlepaddle=={PADDLE_VERSION}"
+    )

@@ -31,7 +31,8 @@ struct Partial {
     const float own = std::exp(top - new_top), other = std::exp(later.top - new_top);
     top = new_top;
     total = total * own + later.total * other;
-    for (int64_t i = 0; i < dim; i += kLanes) store(values + i, load(values + i) * own + load(later.values + i) * other);
+    for (int64_t i = 0; i < dim; i += kLanes)
+      store(values + i, load(values + i) * own + load(later.values + i) * other);
   }
 };
 
@@ -52,7 +53,8 @@ class PartitionPages {
       const int first = begin + page * kPanel, count = std::min(kPanel, unit.context - first);
       const int64_t slot = slot_of(first);
       bool in_place = slot % kPanel == 0;
-      for (int i = 1; in_place && block_size % kPanel != 0 && i < count; ++i) in_place = slot_of(first + i) == slot + i;
+      for (int i = 1; in_place && block_size % kPanel != 0 && i < count; ++i)
+        in_place = slot_of(first + i) == slot + i;
 
       Bf16* own = gathered_ + page * 2 * size;
       keys[page] = in_place ? key_page(a.cache, slot, unit.kv_head) : own;
@@ -74,7 +76,8 @@ class PartitionPages {
     const Bf16* source = key_page(cache, slot, head);
     const int64_t size = page_size(cache);
     for (int64_t dim = 0; dim < cache.head_dim; dim += 2) {
-      std::memcpy(pages + key_offset(target, dim), source + key_offset(slot, dim), 2 * sizeof(Bf16));
+      std::memcpy(pages + key_offset(target, dim), source + key_offset(slot, dim),
+                  2 * sizeof(Bf16));
     }
     for (int64_t dim = 0; dim < cache.head_dim; ++dim) {
       pages[size + value_offset(target, dim)] = source[size + value_offset(slot, dim)];
@@ -85,7 +88,8 @@ class PartitionPages {
 };
 
 // Turns the first `visible` scores into weights, and the rest up to `count` into zeros.
-inline void weigh(float* scores, int visible, int count, float scale, Activation* weights, Partial& partial) {
+inline void weigh(float* scores, int visible, int count, float scale, Activation* weights,
+                  Partial& partial) {
   const int end = round_up(count, kPanel);
   std::fill(scores + visible, scores + end, -kInfinity);
   Floats top = splat(-kInfinity), total{};
@@ -103,7 +107,8 @@ inline void weigh(float* scores, int visible, int count, float scale, Activation
 // Attends `Rows` queries, of which query r sees the partition's first visible[r] keys.
 template <int Rows>
 __attribute__((noinline)) void attend_tile(const AttentionArgs& a, const PartitionPages& pages,
-                                           const Activation* const* queries, const int* visible, Partial* out) {
+                                           const Activation* const* queries, const int* visible,
+                                           Partial* out) {
   constexpr int kPanels = tile_panels(Rows);
   const int count = *std::max_element(visible, visible + Rows), used = ceil_div(count, kPanel);
   const int64_t dim = a.cache.head_dim, dim_panels = ceil_div(dim, kPanel);
@@ -115,7 +120,8 @@ __attribute__((noinline)) void attend_tile(const AttentionArgs& a, const Partiti
   // A tile that reaches past the last page or panel repeats it, into columns that nobody reads.
   alignas(64) float scores[Rows][kPartition];
   for (int page = 0; page < used; page += kPanels) {
-    FD_UNROLL for (int p = 0; p < kPanels; ++p) panels[p] = pages.keys[std::min(page + p, used - 1)];
+    FD_UNROLL
+    for (int p = 0; p < kPanels; ++p) panels[p] = pages.keys[std::min(page + p, used - 1)];
     tile.clear();
     tile.multiply(queries, 0, panels, dim / 2, values_ahead);
     tile.store_to(scores[0] + page * kPanel, kPartition);
@@ -131,7 +137,8 @@ __attribute__((noinline)) void attend_tile(const AttentionArgs& a, const Partiti
   for (int64_t panel = 0; panel < dim_panels; panel += kPanels) {
     tile.clear();
     for (int page = 0; page < used; ++page) {
-      FD_UNROLL for (int p = 0; p < kPanels; ++p) {
+      FD_UNROLL
+      for (int p = 0; p < kPanels; ++p) {
         panels[p] = pages.values[page] + std::min(panel + p, dim_panels - 1) * kPanel * kPanel;
       }
       const int pairs = ceil_div(std::min(kPanel, count - page * kPanel), 2);
@@ -148,10 +155,13 @@ class UnitAttention {
     const int64_t dim = a_.cache.head_dim, sharing = a_.heads / a_.cache.kv_heads;
     for (int r = 0; r < unit.rows; ++r) {
       const int64_t token = (unit.first_row + r) / sharing;
-      offsets_[r] = (token * a_.heads + unit.kv_head * sharing + (unit.first_row + r) % sharing) * dim;
+      offsets_[r] =
+          (token * a_.heads + unit.kv_head * sharing + (unit.first_row + r) % sharing) * dim;
       lengths_[r] = a_.positions[token] + 1;
       Activation* query = storage_ + r * round_up(dim, kPanel);
-      for_vectors(dim, [&](int64_t i, int lanes) { store_exact(query + i, load(a_.queries + offsets_[r] + i, lanes)); });
+      for_vectors(dim, [&](int64_t i, int lanes) {
+        store_exact(query + i, load(a_.queries + offsets_[r] + i, lanes));
+      });
       queries_[r] = query;
     }
   }
@@ -159,7 +169,8 @@ class UnitAttention {
   void attend(int partition, Partial* out) const {
     const PartitionPages pages(a_, unit_, partition * kPartition);
     int visible[kUnitRows];
-    for (int r = 0; r < unit_.rows; ++r) visible[r] = std::clamp(lengths_[r] - partition * kPartition, 0, kPartition);
+    for (int r = 0; r < unit_.rows; ++r)
+      visible[r] = std::clamp(lengths_[r] - partition * kPartition, 0, kPartition);
     for_row_tiles(unit_.rows, [&](int first, int height) {
       with_rows(height, [&](auto constant) {
         attend_tile<constant()>(a_, pages, queries_ + first, visible + first, out + first);
@@ -193,14 +204,17 @@ class UnitAttention {
 
 // Checks the batch's indices and lists its units, head by head so that threads get equal work.
 inline std::vector<AttentionUnit> attention_units(const AttentionArgs& a) {
-  const int64_t sharing = a.heads / a.cache.kv_heads, blocks = a.cache.groups * kPanel / a.block_size;
-  require(a.query_starts[0] == 0 && a.query_starts[a.sequences] == a.tokens && a.table_starts[0] >= 0 &&
+  const int64_t sharing = a.heads / a.cache.kv_heads,
+                blocks = a.cache.groups * kPanel / a.block_size;
+  require(a.query_starts[0] == 0 && a.query_starts[a.sequences] == a.tokens &&
+              a.table_starts[0] >= 0 &&
               std::is_sorted(a.query_starts, a.query_starts + a.sequences + 1) &&
               std::is_sorted(a.table_starts, a.table_starts + a.sequences + 1) &&
               a.table_starts[a.sequences] <= a.table_size,
           "attention: the sequences' starts do not fit the tokens and block ids");
   for (int64_t i = 0; i < a.table_starts[a.sequences]; ++i) {
-    require(a.block_ids[i] >= 0 && a.block_ids[i] < blocks, "attention: a block id is outside the cache");
+    require(a.block_ids[i] >= 0 && a.block_ids[i] < blocks,
+            "attention: a block id is outside the cache");
   }
   std::vector<AttentionUnit> units;
   for (int64_t s = 0; s < a.sequences; ++s) {
@@ -209,7 +223,8 @@ inline std::vector<AttentionUnit> attention_units(const AttentionArgs& a) {
     for (int64_t row = a.query_starts[s] * sharing; row < end; row += kUnitRows) {
       AttentionUnit unit{s, 0, row, static_cast<int>(std::min<int64_t>(kUnitRows, end - row)), 0};
       for (int64_t token = row / sharing; token <= (row + unit.rows - 1) / sharing; ++token) {
-        require(a.positions[token] >= 0 && a.positions[token] < capacity, "attention: a position has no block");
+        require(a.positions[token] >= 0 && a.positions[token] < capacity,
+                "attention: a position has no block");
         unit.context = std::max(unit.context, a.positions[token] + 1);
       }
       units.push_back(unit);
@@ -225,18 +240,20 @@ inline std::vector<AttentionUnit> attention_units(const AttentionArgs& a) {
 }
 
 // For too few units to occupy the threads: each partition is a task, and merging is a second pass.
-inline void attend_by_partition(const AttentionArgs& a, const std::vector<AttentionUnit>& units, int partitions,
-                                int rows) {
+inline void attend_by_partition(const AttentionArgs& a, const std::vector<AttentionUnit>& units,
+                                int partitions, int rows) {
   const Scratch<Partial> partials(units.size() * partitions * rows);
   parallel_for(units.size() * partitions, [&](int64_t task) {
     const AttentionUnit& unit = units[task / partitions];
     const int partition = task % partitions;
-    if (partition * kPartition < unit.context) UnitAttention(a, unit).attend(partition, &partials[task * rows]);
+    if (partition * kPartition < unit.context)
+      UnitAttention(a, unit).attend(partition, &partials[task * rows]);
   });
   parallel_for(units.size(), [&](int64_t i) {
     const UnitAttention unit(a, units[i]);
     Partial* merged = &partials[i * partitions * rows];
-    for (int partition = 1; partition < partitions; ++partition) unit.merge(partition, merged + partition * rows, merged);
+    for (int partition = 1; partition < partitions; ++partition)
+      unit.merge(partition, merged + partition * rows, merged);
     unit.write(merged);
   });
 }

@@ -66,7 +66,8 @@ Buffer BufferPool::allocate(size_t bytes) {
     }
   }
   if (!buffer) buffer = allocate_uninitialised(size);
-  return Buffer(buffer.get(), [pool = shared_from_this(), buffer, size](void*) { pool->recycle(buffer, size); });
+  return Buffer(buffer.get(),
+                [pool = shared_from_this(), buffer, size](void*) { pool->recycle(buffer, size); });
 }
 
 void BufferPool::recycle(Buffer buffer, size_t size) {

@@ -49,15 +49,18 @@ void multiply_grouped(const PicksByExpert& sorted, const Bf16* weights, int64_t 
                       const Input& input, const Output& output) {
   const int64_t blocks = ceil_div(outputs, kBlock), tasks = sorted.bands.size() * blocks;
   const auto block_of = [&](int64_t task) {
-    return weights + (sorted.bands[task / blocks].expert * blocks + task % blocks) * block_size_for(k);
+    return weights +
+           (sorted.bands[task / blocks].expert * blocks + task % blocks) * block_size_for(k);
   };
   parallel_for(tasks, [&](int64_t task) {
     const PicksByExpert::Band& band = sorted.bands[task / blocks];
     const Activation* rows[kTaskRows];
     for (int r = 0; r < band.count; ++r) rows[r] = input(band.first + r);
     alignas(64) float sums[kTaskRows * kBlock];
-    multiply_block(rows, band.count, k, block_of(task), sums, block_of(std::min(task + 1, tasks - 1)));
-    for (int r = 0; r < band.count; ++r) output(band.first + r, task % blocks * kBlock, sums + r * kBlock);
+    multiply_block(rows, band.count, k, block_of(task), sums,
+                   block_of(std::min(task + 1, tasks - 1)));
+    for (int r = 0; r < band.count; ++r)
+      output(band.first + r, task % blocks * kBlock, sums + r * kBlock);
   });
 }
 
@@ -74,7 +77,8 @@ inline void expert_ffn(const ExpertFfnArgs& a) {
       [&](int64_t i, int64_t column, const float* sums) {
         for (int j = 0; j < kBlock / 2; j += kLanes) {
           const float* gate = sums + j / kPanel * 2 * kPanel + j % kPanel;
-          store_exact(inner.row(i) + column / 2 + j, round_to_bf16(silu(load(gate)) * load(gate + kPanel)));
+          store_exact(inner.row(i) + column / 2 + j,
+                      round_to_bf16(silu(load(gate)) * load(gate + kPanel)));
         }
       });
 
@@ -96,7 +100,8 @@ inline void combine(const CombineArgs& a) {
     for_vectors(a.hidden, [&](int64_t i, int lanes) {
       Floats sum{};
       for (int64_t pick = token * a.top_k; pick < (token + 1) * a.top_k; ++pick) {
-        if (a.ids[pick] >= 0) sum = fma(splat(a.weights[pick]), load(a.rows + pick * a.hidden + i, lanes), sum);
+        if (a.ids[pick] >= 0)
+          sum = fma(splat(a.weights[pick]), load(a.rows + pick * a.hidden + i, lanes), sum);
       }
       store(a.out + token * a.hidden + i, sum, lanes);
     });

@@ -16,21 +16,28 @@ constexpr int64_t panel_size(int64_t k) { return ceil_div(k, 2) * kLine; }
 constexpr int64_t block_size_for(int64_t k) { return kBlock / kPanel * panel_size(k); }
 
 // The height of the fewest equal bands, of whole tiles, that cover `rows` > 0.
-constexpr int64_t band_rows(int64_t rows) { return round_up(ceil_div(rows, ceil_div(rows, kTaskRows)), kTileRows); }
+constexpr int64_t band_rows(int64_t rows) {
+  return round_up(ceil_div(rows, ceil_div(rows, kTaskRows)), kTileRows);
+}
 
 // Writes `k` columns of up to 16 rows as one panel.
 inline void pack_panel(const Bf16* source, int64_t stride, int64_t rows, int64_t k, Bf16* panel) {
-  for (int first = 0; first < kPanel; first += 4) {
+  for (int first = 0; first < kPanel; first += kLanes) {
     int64_t done = 0;
-    for (; first + 4 <= rows && done + 8 <= k; done += 8) {
-      Quad quads[4];
-      FD_UNROLL for (int i = 0; i < 4; ++i) quads[i] = load_as<Quad>(source + (first + i) * stride + done);
-      transpose(quads);
-      FD_UNROLL for (int i = 0; i < 4; ++i) {
-        std::memcpy(panel + (done / 2 + i) * kLine + 2 * first, &quads[i], sizeof(Quad));
+    for (; first + kLanes <= rows && done + 8 <= k; done += 8) {
+      // The next rows, a quarter of them for each quarter of a line.
+      FD_UNROLL
+      for (int i = 0; i < kLanes / 4; ++i) {
+        __builtin_prefetch(source + (first + kLanes + 4 * i + done / 8 % 4) * stride + done);
+      }
+      Words pairs[4];
+      load_transposed(source + first * stride + done, stride, pairs);
+      FD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        std::memcpy(panel + (done / 2 + i) * kLine + 2 * first, &pairs[i], sizeof(Words));
       }
     }
-    for (int row = first; row < first + 4; ++row) {
+    for (int row = first; row < first + kLanes; ++row) {
       for (int64_t i = done; i < round_up(k, 2); ++i) {
         panel[i / 2 * kLine + 2 * row + i % 2] = row < rows && i < k ? source[row * stride + i] : 0;
       }
@@ -49,11 +56,13 @@ inline void pack(const PackArgs& a) {
 class Activations {
  public:
   // One line more than needed keeps rows of a power-of-two length out of each other's cache sets.
-  Activations(int64_t rows, int64_t k) : stride_(round_up(k, 32) + 64 / sizeof(Activation)), data_(rows * stride_) {}
+  Activations(int64_t rows, int64_t k)
+      : stride_(round_up(k, 32) + 64 / sizeof(Activation)), data_(rows * stride_) {}
 
   Activations(const Bf16* x, int64_t rows, int64_t k) : Activations(rows, k) {
     parallel_for(rows, 16, [&](int64_t r) {
-      for_vectors(k, [&](int64_t i, int lanes) { store_exact(row(r) + i, load(x + r * k + i, lanes)); });
+      for_vectors(
+          k, [&](int64_t i, int lanes) { store_exact(row(r) + i, load(x + r * k + i, lanes)); });
     });
   }
 
@@ -71,12 +80,13 @@ struct Chunk {
 };
 
 template <int Rows>
-FD_TIGHT_REGISTERS void multiply_tiles(const Activation* const* rows, const Chunk& chunk, float* sums,
-                                              Prefetch prefetch) {
+FD_TIGHT_REGISTERS void multiply_tiles(const Activation* const* rows, const Chunk& chunk,
+                                       float* sums, Prefetch prefetch) {
   constexpr int kPanels = tile_panels(Rows);
   for (int first = 0; first < kBlock / kPanel; first += kPanels) {
     const Bf16* panels[kPanels];
-    FD_UNROLL for (int p = 0; p < kPanels; ++p) panels[p] = chunk.lines + (first + p) * chunk.stride;
+    FD_UNROLL
+    for (int p = 0; p < kPanels; ++p) panels[p] = chunk.lines + (first + p) * chunk.stride;
     Tile<Rows, kPanels> tile;
     if (chunk.k == 0) {
       tile.clear();
@@ -90,41 +100,50 @@ FD_TIGHT_REGISTERS void multiply_tiles(const Activation* const* rows, const Chun
 
 // Adds the rows times a chunk to `sums` [count, kBlock], which start from zero at k = 0, and
 // meanwhile fetches a chunk of the same shape from `next`.
-inline void multiply_chunk(const Activation* const* rows, int count, const Chunk& chunk, float* sums, const Bf16* next) {
+inline void multiply_chunk(const Activation* const* rows, int count, const Chunk& chunk,
+                           float* sums, const Bf16* next) {
   constexpr int kLineBytes = kLine * sizeof(Bf16);
   const int tiles = ceil_div(count, kTileRows), step = (kLineBytes + tiles - 1) / tiles;
   Prefetch prefetch{(next - chunk.lines) * int64_t{sizeof(Bf16)}, step - kLineBytes};
   for_row_tiles(count, [&](int first, int height) {
-    with_rows(height, [&](auto constant) { multiply_tiles<constant()>(rows + first, chunk, sums + first * kBlock, prefetch); });
+    with_rows(height, [&](auto constant) {
+      multiply_tiles<constant()>(rows + first, chunk, sums + first * kBlock, prefetch);
+    });
     prefetch.ahead += step * chunk.pairs;
   });
 }
 
 // How many lines ahead the prefetch runs. A single tile that spans several panels waits for memory,
 // and is best served just in time. Otherwise the arithmetic hides the fetch of a whole chunk.
-constexpr int64_t prefetch_lead(int rows) { return rows <= kTileRows && tile_panels(rows) > 1 ? 32 / tile_panels(rows) : kChunk; }
+constexpr int64_t prefetch_lead(int rows) {
+  return rows <= kTileRows && tile_panels(rows) > 1 ? 32 / tile_panels(rows) : kChunk;
+}
 
 // sums [count, kBlock] = rows times one packed block. `next` is the block likely to follow.
 inline void multiply_block(const Activation* const* rows, int count, int64_t k, const Bf16* block,
                            float* sums, const Bf16* next) {
-  const int64_t pairs = ceil_div(k, 2), lead = std::min(pairs, prefetch_lead(count)), turn = pairs - lead;
+  const int64_t pairs = ceil_div(k, 2), lead = std::min(pairs, prefetch_lead(count)),
+                turn = pairs - lead;
   for (int64_t pair = 0, length; pair < pairs; pair += length) {
     length = std::min<int64_t>(kChunk, (pair < turn ? turn : pairs) - pair);
     const Bf16* ahead = pair < turn ? block + (pair + lead) * kLine : next + (pair - turn) * kLine;
-    multiply_chunk(rows, count, {block + pair * kLine, panel_size(k), 2 * pair, length}, sums, ahead);
+    multiply_chunk(rows, count, {block + pair * kLine, panel_size(k), 2 * pair, length}, sums,
+                   ahead);
   }
 }
 
 // The same for `outputs` plain rows of weights, packed a chunk at a time on their way to the tiles.
-inline void multiply_unpacked(const Activation* const* rows, int count, int64_t k, const Bf16* weight,
-                              int64_t stride, int64_t outputs, float* sums) {
+inline void multiply_unpacked(const Activation* const* rows, int count, int64_t k,
+                              const Bf16* weight, int64_t stride, int64_t outputs, float* sums) {
   alignas(64) Bf16 lines[block_size_for(2 * kChunk)];
   for (int64_t done = 0; done < k; done += 2 * kChunk) {
     const int64_t length = std::min<int64_t>(2 * kChunk, k - done);
     for (int first = 0; first < kBlock; first += kPanel) {
-      pack_panel(weight + first * stride + done, stride, outputs - first, length, lines + first / kPanel * panel_size(length));
+      pack_panel(weight + first * stride + done, stride, outputs - first, length,
+                 lines + first / kPanel * panel_size(length));
     }
-    multiply_chunk(rows, count, {lines, panel_size(length), done, ceil_div(length, 2)}, sums, lines);
+    multiply_chunk(rows, count, {lines, panel_size(length), done, ceil_div(length, 2)}, sums,
+                   lines);
   }
 }
 
@@ -134,7 +153,8 @@ inline void linear(const LinearArgs& a) {
   const int64_t blocks = ceil_div(a.n, kBlock), height = band_rows(a.m);
   parallel_for(ceil_div(a.m, height) * blocks, [&](int64_t task) {
     const int64_t first = task / blocks * height, column = task % blocks * kBlock;
-    const int count = std::min(height, a.m - first), outputs = std::min<int64_t>(kBlock, a.n - column);
+    const int count = std::min(height, a.m - first),
+              outputs = std::min<int64_t>(kBlock, a.n - column);
     const Activation* rows[kTaskRows];
     for (int r = 0; r < count; ++r) rows[r] = x.row(first + r);
 
@@ -143,7 +163,8 @@ inline void linear(const LinearArgs& a) {
       const Bf16* block = a.weight + column / kBlock * block_size_for(a.k);
       multiply_block(rows, count, a.k, block, sums, block + block_size_for(a.k));
     } else {
-      multiply_unpacked(rows, count, a.k, a.weight + column * a.weight_stride, a.weight_stride, outputs, sums);
+      multiply_unpacked(rows, count, a.k, a.weight + column * a.weight_stride, a.weight_stride,
+                        outputs, sums);
     }
 
     const auto write = [&](auto* out) {

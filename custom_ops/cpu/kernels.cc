@@ -12,9 +12,9 @@
 namespace fd::FD_ISA {
 
 extern const Kernels table{
-    FD_NAME(FD_ISA), pack,    linear,       embedding,    add_rms_norm, take_rows, router,   topk_select,
-    expert_ffn,      combine, rotary_table, rotary_cache, attention,    sample,    logprobs, spin_arithmetic,
-    read_memory,
+    FD_NAME(FD_ISA), pack,        linear,     embedding,       add_rms_norm, take_rows,
+    router,          topk_select, expert_ffn, combine,         rotary_table, rotary_cache,
+    attention,       sample,      logprobs,   spin_arithmetic, read_memory,
 };
 
 }  // namespace fd::FD_ISA

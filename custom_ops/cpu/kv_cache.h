@@ -9,14 +9,18 @@
 namespace fd::FD_ISA {
 
 // A page is one head's keys, or values, for one group of 16 slots.
-FD_INLINE int64_t page_size(const KvCache& cache) { return kPanel * round_up(cache.head_dim, kPanel); }
+FD_INLINE int64_t page_size(const KvCache& cache) {
+  return kPanel * round_up(cache.head_dim, kPanel);
+}
 
 // The page of values follows the page of keys.
 FD_INLINE Bf16* key_page(const KvCache& cache, int64_t slot, int64_t head) {
   return cache.data + (slot / kPanel * cache.kv_heads + head) * 2 * page_size(cache);
 }
 
-FD_INLINE size_t key_offset(size_t slot, size_t dim) { return dim / 2 * kLine + slot % kPanel * 2 + dim % 2; }
+FD_INLINE size_t key_offset(size_t slot, size_t dim) {
+  return dim / 2 * kLine + slot % kPanel * 2 + dim % 2;
+}
 
 FD_INLINE size_t value_offset(size_t slot, size_t dim) {
   return dim / kPanel * kPanel * kPanel + slot % kPanel / 2 * kLine + dim % kPanel * 2 + slot % 2;
@@ -52,7 +56,8 @@ inline void rotary_cache(const RotaryCacheArgs& a) {
     const int64_t head = task / runs, first = task % runs * kPanel;
     for (int64_t token = first; token < std::min(a.tokens, first + kPanel); ++token) {
       const int64_t slot = a.slots[token];
-      require(slot >= 0 && slot < a.cache.groups * kPanel, "rotary_cache: a slot is outside the cache");
+      require(slot >= 0 && slot < a.cache.groups * kPanel,
+              "rotary_cache: a slot is outside the cache");
       const float* qkv = a.qkv + token * (a.heads + 2 * kv_heads) * dim;
       const float* table = a.table + token * dim;
       for (int64_t q = head * sharing; q < (head + 1) * sharing; ++q) {
@@ -62,10 +67,12 @@ inline void rotary_cache(const RotaryCacheArgs& a) {
       Bf16 key[kMaxHeadDim], value[kMaxHeadDim];
       rotate(qkv + (a.heads + head) * dim, table, dim / 2, key);
       const float* source = qkv + (a.heads + kv_heads + head) * dim;
-      for_vectors(dim, [&](int64_t i, int lanes) { store(value + i, load(source + i, lanes), lanes); });
+      for_vectors(dim,
+                  [&](int64_t i, int lanes) { store(value + i, load(source + i, lanes), lanes); });
       Bf16* keys = key_page(a.cache, slot, head);
       Bf16* values = keys + page_size(a.cache);
-      for (int64_t i = 0; i < dim; i += 2) std::memcpy(keys + key_offset(slot, i), key + i, 2 * sizeof(Bf16));
+      for (int64_t i = 0; i < dim; i += 2)
+        std::memcpy(keys + key_offset(slot, i), key + i, 2 * sizeof(Bf16));
       for (int64_t i = 0; i < dim; ++i) values[value_offset(slot, i)] = value[i];
     }
   });

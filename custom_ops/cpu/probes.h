@@ -17,15 +17,18 @@ inline double spin_arithmetic(int64_t rounds) {
   parallel_for(tasks, [&](int64_t task) {
     const Floats factor = splat(1.0f / (2 + task));
     Floats sums[kAccumulators];
-    FD_UNROLL for (int i = 0; i < kAccumulators; ++i) sums[i] = splat(i);
+    FD_UNROLL
+    for (int i = 0; i < kAccumulators; ++i) sums[i] = splat(i);
     for (int64_t round = 0; round < rounds; ++round) {
 #ifdef FD_BF16_DOT
-      FD_UNROLL for (Floats& sum : sums) sum = dot_pairs((Words)factor, (Words)factor, sum);
+      FD_UNROLL
+      for (Floats& sum : sums) sum = dot_pairs((Words)factor, (Words)factor, sum);
 #else
       FD_UNROLL for (Floats& sum : sums) sum = fma(sum, factor, factor);
 #endif
     }
-    FD_UNROLL for (Floats sum : sums) keep(sum);
+    FD_UNROLL
+    for (Floats sum : sums) keep(sum);
   });
   const int products = kLanes * sizeof(float) / sizeof(Activation);
   return 2.0 * products * kAccumulators * rounds * tasks;
@@ -40,7 +43,8 @@ inline void read_memory(const void* data, int64_t bytes, int streams) {
     Words sums[4] = {};
     for (int64_t i = 0; i < length; i += kStep) {
       for (const float* at = begin + i; at < begin + kTask; at += length) {
-        FD_UNROLL for (int v = 0; v < 4; ++v) sums[v] |= load_as<Words>(at + v * kLanes);
+        FD_UNROLL
+        for (int v = 0; v < 4; ++v) sums[v] |= load_as<Words>(at + v * kLanes);
       }
     }
     keep((Floats)(sums[0] | sums[1] | sums[2] | sums[3]));

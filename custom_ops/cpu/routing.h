@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "buffers.h"
-#include "thread_pool.h"
 #include "simd.h"
+#include "thread_pool.h"
 
 namespace fd::FD_ISA {
 
@@ -15,14 +15,17 @@ inline void router(const RouterArgs& a) {
   parallel_for(ceil_div(a.tokens, kTokens) * groups, [&](int64_t task) {
     const int64_t first_token = task / groups * kTokens, first = task % groups * kExperts;
     const float* weights[kExperts];
-    for (int e = 0; e < kExperts; ++e) weights[e] = a.weight + std::min(first + e, a.experts - 1) * a.hidden;
+    for (int e = 0; e < kExperts; ++e)
+      weights[e] = a.weight + std::min(first + e, a.experts - 1) * a.hidden;
     for (int64_t token = first_token; token < std::min(a.tokens, first_token + kTokens); ++token) {
       Floats sums[kExperts] = {};
       for_vectors(a.hidden, [&](int64_t i, int lanes) {
         const Floats x = load(a.x + token * a.hidden + i, lanes);
-        FD_UNROLL for (int e = 0; e < kExperts; ++e) sums[e] = fma(x, load(weights[e] + i, lanes), sums[e]);
+        FD_UNROLL
+        for (int e = 0; e < kExperts; ++e) sums[e] = fma(x, load(weights[e] + i, lanes), sums[e]);
       });
-      FD_UNROLL for (int e = 0; e < kExperts; ++e) {
+      FD_UNROLL
+      for (int e = 0; e < kExperts; ++e) {
         if (first + e < a.experts) a.logits[token * a.experts + first + e] = sum_lanes(sums[e]);
       }
     }
@@ -31,7 +34,9 @@ inline void router(const RouterArgs& a) {
 
 inline void softmax(const float* logits, int64_t size, float* out) {
   const float top = *std::max_element(logits, logits + size);
-  for_vectors(size, [&](int64_t i, int lanes) { store(out + i, exp(load(logits + i, lanes) - top), lanes); });
+  for_vectors(size, [&](int64_t i, int lanes) {
+    store(out + i, exp(load(logits + i, lanes) - top), lanes);
+  });
   float total = 0;
   for (int64_t i = 0; i < size; ++i) total += out[i];
   for (int64_t i = 0; i < size; ++i) out[i] /= total;

@@ -30,7 +30,8 @@ inline void add_rms_norm(const NormArgs& a) {
     });
     const float scale = 1 / std::sqrt(sum_lanes(squares) / a.hidden + a.epsilon);
     for_vectors(a.hidden, [&](int64_t i, int lanes) {
-      const Floats value = load(a.residual_out + row + i, lanes) * scale * load(a.weight + i, lanes);
+      const Floats value =
+          load(a.residual_out + row + i, lanes) * scale * load(a.weight + i, lanes);
       store(a.out + row + i, value, lanes);
       if (a.out_fp32) store(a.out_fp32 + row + i, value, lanes);
     });

@@ -23,7 +23,8 @@ inline void penalize(const VocabularyRow& row, const SampleArgs& a, const Sample
               lists.banned <= lists.end && lists.end <= a.lists_size,
           "sample: a row's id lists are out of range");
   for (int64_t i = lists.prompt; i < lists.end; ++i) {
-    require(a.lists[i] >= 0 && a.lists[i] < a.vocab, "sample: a token id is outside the vocabulary");
+    require(a.lists[i] >= 0 && a.lists[i] < a.vocab,
+            "sample: a token id is outside the vocabulary");
   }
   // For each id seen: 1 + its count in the output, until its penalty has been applied.
   const Scratch<int32_t> seen(lists.banned > lists.prompt ? a.vocab : 0);
@@ -33,7 +34,8 @@ inline void penalize(const VocabularyRow& row, const SampleArgs& a, const Sample
     const int32_t id = a.lists[i], count = seen[id] - 1;
     if (count < 0) continue;
     seen[id] = 0;
-    float logit = row[id] > 0 ? row[id] / reals.repetition_penalty : row[id] * reals.repetition_penalty;
+    float logit =
+        row[id] > 0 ? row[id] / reals.repetition_penalty : row[id] * reals.repetition_penalty;
     if (count > 0) logit -= reals.presence_penalty + reals.frequency_penalty * count;
     row[id] = std::min(logit, std::numeric_limits<float>::max());
   }
@@ -96,7 +98,8 @@ inline int32_t sample_row(const SampleArgs& a, int64_t r) {
   const int32_t best = row.best();
   const float top = row[best], coldness = 1 / reals.temperature;
   if (!std::isfinite(top)) return -1;
-  if (!(coldness > 0 && coldness < kInfinity) || !(reals.top_p > 0) || integers.top_k == 1) return best;
+  if (!(coldness > 0 && coldness < kInfinity) || !(reals.top_p > 0) || integers.top_k == 1)
+    return best;
 
   if (integers.top_k > 0 && integers.top_k < a.vocab) {
     const int32_t last = row.best(integers.top_k).back();
@@ -106,9 +109,12 @@ inline int32_t sample_row(const SampleArgs& a, int64_t r) {
     });
   }
   Distribution distribution(row);
-  const double nucleus = reals.top_p * distribution.update([&](Floats values, Ints) { return exp((values - top) * coldness); });
+  const double nucleus = reals.top_p * distribution.update([&](Floats values, Ints) {
+    return exp((values - top) * coldness);
+  });
   if (reals.min_p > 0) {
-    distribution.update([&](Floats values, Ints) { return values < reals.min_p ? Floats{} : values; });
+    distribution.update(
+        [&](Floats values, Ints) { return values < reals.min_p ? Floats{} : values; });
   }
 
   // A candidate is in the nucleus if the ids before it hold less than top_p. If it is not, nothing

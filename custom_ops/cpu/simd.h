@@ -8,6 +8,7 @@
 #include <cstring>
 #include <limits>
 #include <stdexcept>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -55,7 +56,8 @@ FD_INLINE Floats splat(float value) { return value - Floats{}; }
 
 FD_INLINE Ints lane_indices() {
   Ints indices{};
-  FD_UNROLL for (int i = 0; i < kLanes; ++i) indices[i] = i;
+  FD_UNROLL
+  for (int i = 0; i < kLanes; ++i) indices[i] = i;
   return indices;
 }
 
@@ -100,7 +102,9 @@ FD_INLINE Vector load_as(const T* source, int count = sizeof(Vector) / sizeof(T)
   return vector;
 }
 
-FD_INLINE Floats load(const float* source, int count = kLanes) { return load_as<Floats>(source, count); }
+FD_INLINE Floats load(const float* source, int count = kLanes) {
+  return load_as<Floats>(source, count);
+}
 
 FD_INLINE Floats load(const Bf16* source, int count = kLanes) {
   return (Floats)(__builtin_convertvector(load_as<Halves>(source, count), Words) << 16);
@@ -123,7 +127,9 @@ FD_INLINE void store(float* target, Floats value, int count = kLanes) {
 }
 
 // For values that are bf16 already.
-FD_INLINE void store_exact(float* target, Floats value, int count = kLanes) { store(target, value, count); }
+FD_INLINE void store_exact(float* target, Floats value, int count = kLanes) {
+  store(target, value, count);
+}
 
 FD_INLINE void store_exact(Bf16* target, Floats value, int count = kLanes) {
   const Halves halves = __builtin_convertvector((Words)value >> 16, Halves);
@@ -148,8 +154,11 @@ template <class Combine>
 FD_INLINE float reduce(Floats vector, const Combine& combine) {
   float lanes[kLanes];
   store(lanes, vector);
-  FD_UNROLL for (int step = 1; step <= 4; ++step) {
-    FD_UNROLL for (int i = 0; i < kLanes >> step; ++i) lanes[i] = combine(lanes[i], lanes[i + (kLanes >> step)]);
+  FD_UNROLL
+  for (int step = 1; step <= 4; ++step) {
+    FD_UNROLL
+    for (int i = 0; i < kLanes >> step; ++i)
+      lanes[i] = combine(lanes[i], lanes[i + (kLanes >> step)]);
   }
   return lanes[0];
 }
@@ -170,27 +179,51 @@ FD_INLINE Floats exp(Floats x) {
   const Floats n = shifted - magic;
   const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
   Floats series = splat(1.0f / 720);
-  FD_UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+  FD_UNROLL
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = fma(series, r, splat(term));
   }
   return x < -87.0f ? Floats{} : series * (Floats)((Words)shifted << 23);
 }
 
-// Transposes a 4 x 4 matrix of 32-bit words.
-using Quad = uint32_t __attribute__((vector_size(16)));
-FD_INLINE void transpose(Quad (&m)[4]) {
+// Within each four lanes, takes Run lanes of `a` and of `b` in turn, from lane First on.
+template <int Run, int First, int... Lane>
+FD_INLINE Words zip(Words a, Words b, std::integer_sequence<int, Lane...>) {
+  constexpr auto source = [](int i) {
+    return i / 4 * 4 + First + (Run == 1 ? i % 4 / 2 : i % 2) + i / Run % 2 * kLanes;
+  };
 #if defined(__clang__)
-#define FD_PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+  return __builtin_shufflevector(a, b, source(Lane)...);
 #else
-#define FD_PICK(a, b, ...) __builtin_shuffle(a, b, Quad{__VA_ARGS__})
+  return __builtin_shuffle(a, b, Ints{source(Lane)...});
 #endif
-  const Quad a = FD_PICK(m[0], m[1], 0, 4, 1, 5), b = FD_PICK(m[0], m[1], 2, 6, 3, 7);
-  const Quad c = FD_PICK(m[2], m[3], 0, 4, 1, 5), d = FD_PICK(m[2], m[3], 2, 6, 3, 7);
-  m[0] = FD_PICK(a, c, 0, 1, 4, 5);
-  m[1] = FD_PICK(a, c, 2, 3, 6, 7);
-  m[2] = FD_PICK(b, d, 0, 1, 4, 5);
-  m[3] = FD_PICK(b, d, 2, 3, 6, 7);
-#undef FD_PICK
+}
+
+// Reads 4 pairs from each of kLanes rows, and returns pair i of all the rows in pairs[i].
+FD_INLINE void load_transposed(const Bf16* source, int64_t stride, Words (&pairs)[4]) {
+  // Row 4 q + i goes into quarter q of m[i]. Shuffles within quarters then do the rest.
+  Words m[4];
+  FD_UNROLL
+  for (int i = 0; i < 4; ++i) {
+#if defined(__AVX2__)
+    const auto quarter = [&](int q) { return load_as<__m128i>(source + (4 * q + i) * stride); };
+#endif
+#if defined(__AVX512F__)
+    __m512i all = _mm512_inserti32x4(_mm512_castsi128_si512(quarter(0)), quarter(1), 1);
+    m[i] = (Words)_mm512_inserti32x4(_mm512_inserti32x4(all, quarter(2), 2), quarter(3), 3);
+#elif defined(__AVX2__)
+    m[i] = (Words)_mm256_set_m128i(quarter(1), quarter(0));
+#else
+    m[i] = load_as<Words>(source + i * stride);
+#endif
+  }
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  const Words a = zip<1, 0>(m[0], m[1], lanes), b = zip<1, 2>(m[0], m[1], lanes);
+  const Words c = zip<1, 0>(m[2], m[3], lanes), d = zip<1, 2>(m[2], m[3], lanes);
+  pairs[0] = zip<2, 0>(a, c, lanes);
+  pairs[1] = zip<2, 2>(a, c, lanes);
+  pairs[2] = zip<2, 0>(b, d, lanes);
+  pairs[3] = zip<2, 2>(b, d, lanes);
 }
 
 }  // namespace fd::FD_ISA

@@ -50,7 +50,8 @@ class alignas(128) Share {
   Range take_first() {
     Range all = range_.load(std::memory_order_relaxed);
     while (all.begin < all.end) {
-      if (range_.compare_exchange_weak(all, {all.begin + 1, all.end})) return {all.begin, all.begin + 1};
+      if (range_.compare_exchange_weak(all, {all.begin + 1, all.end}))
+        return {all.begin, all.begin + 1};
     }
     return {};
   }
@@ -123,7 +124,8 @@ class Pool {
 
   int64_t drain(Share& share) {
     int64_t finished = 0;
-    for (Range task; task = share.take_first(), task.begin < task.end; ++finished) run_task(task.begin);
+    for (Range task; task = share.take_first(), task.begin < task.end; ++finished)
+      run_task(task.begin);
     return finished;
   }
 

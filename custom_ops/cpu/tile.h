@@ -50,43 +50,58 @@ template <int Rows, int Panels>
 class Tile {
  public:
   FD_INLINE void clear() {
-    FD_UNROLL for (int i = 0; i < Rows * kVectors; ++i) sums_[i / kVectors][i % kVectors] = Floats{};
+    FD_UNROLL
+    for (int i = 0; i < Rows * kVectors; ++i) sums_[i / kVectors][i % kVectors] = Floats{};
   }
 
   FD_INLINE void load_from(const float* source, int64_t stride) {
-    FD_UNROLL for (int r = 0; r < Rows; ++r) {
-      FD_UNROLL for (int v = 0; v < kVectors; ++v) sums_[r][v] = load(source + r * stride + v * kLanes);
+    FD_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      FD_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums_[r][v] = load(source + r * stride + v * kLanes);
     }
   }
 
   FD_INLINE void store_to(float* target, int64_t stride) const {
-    FD_UNROLL for (int r = 0; r < Rows; ++r) {
-      FD_UNROLL for (int v = 0; v < kVectors; ++v) store(target + r * stride + v * kLanes, sums_[r][v]);
+    FD_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      FD_UNROLL
+      for (int v = 0; v < kVectors; ++v) store(target + r * stride + v * kLanes, sums_[r][v]);
     }
   }
 
   // Adds rows[r][k, k + 2 pairs) times the first `pairs` lines of each panel.
-  FD_INLINE void multiply(const Activation* const* rows, int64_t k, const Bf16* const (&panels)[Panels],
-                          int64_t pairs, Prefetch prefetch) {
+  FD_INLINE void multiply(const Activation* const* rows, int64_t k,
+                          const Bf16* const (&panels)[Panels], int64_t pairs, Prefetch prefetch) {
     const Activation* x[Rows];
-    FD_UNROLL for (int r = 0; r < Rows; ++r) x[r] = rows[r] + k;
+    FD_UNROLL
+    for (int r = 0; r < Rows; ++r) x[r] = rows[r] + k;
     for (int64_t pair = 0; pair < pairs; ++pair, prefetch.ahead += prefetch.drift) {
-      FD_UNROLL for (int p = 0; p < Panels; ++p) {
-        __builtin_prefetch(reinterpret_cast<const char*>(panels[p] + pair * kLine) + prefetch.ahead);
+      FD_UNROLL
+      for (int p = 0; p < Panels; ++p) {
+        __builtin_prefetch(reinterpret_cast<const char*>(panels[p] + pair * kLine) +
+                           prefetch.ahead);
       }
       const auto weights = [&](int v) __attribute__((always_inline)) {
-        return load_as<Words>(panels[v / kPanelVectors] + pair * kLine + v % kPanelVectors * 2 * kLanes);
+        return load_as<Words>(panels[v / kPanelVectors] + pair * kLine +
+                              v % kPanelVectors * 2 * kLanes);
       };
 #ifdef FD_BF16_DOT
       Words w[kVectors];
-      FD_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = weights(v);
-      FD_UNROLL for (int r = 0; r < Rows; ++r) {
+      FD_UNROLL
+      for (int v = 0; v < kVectors; ++v) w[v] = weights(v);
+      FD_UNROLL
+      for (int r = 0; r < Rows; ++r) {
         const Words both = Words{} + load_as<uint32_t>(x[r] + 2 * pair);
-        FD_UNROLL for (int v = 0; v < kVectors; ++v) sums_[r][v] = dot_pairs(both, w[v], sums_[r][v]);
+        FD_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums_[r][v] = dot_pairs(both, w[v], sums_[r][v]);
       }
 #else
-      add_term(x, 2 * pair, [&](int v) __attribute__((always_inline)) { return (Floats)(weights(v) << 16); });
-      add_term(x, 2 * pair + 1, [&](int v) __attribute__((always_inline)) { return (Floats)(weights(v) & 0xffff0000); });
+      add_term(x, 2 * pair,
+               [&](int v) __attribute__((always_inline)) { return (Floats)(weights(v) << 16); });
+      add_term(x, 2 * pair + 1, [&](int v) __attribute__((always_inline)) {
+        return (Floats)(weights(v) & 0xffff0000);
+      });
 #endif
     }
   }
@@ -98,12 +113,16 @@ class Tile {
   template <class Weights>
   FD_INLINE void add_term(const float* const (&x)[Rows], int64_t k, const Weights& weights) {
     constexpr int kHeld = std::min(kVectors, kAccumulators > 12 ? 4 : 2);
-    FD_UNROLL for (int first = 0; first < kVectors; first += kHeld) {
+    FD_UNROLL
+    for (int first = 0; first < kVectors; first += kHeld) {
       Floats w[kHeld];
-      FD_UNROLL for (int v = 0; v < kHeld; ++v) w[v] = weights(first + v);
-      FD_UNROLL for (int r = 0; r < Rows; ++r) {
+      FD_UNROLL
+      for (int v = 0; v < kHeld; ++v) w[v] = weights(first + v);
+      FD_UNROLL
+      for (int r = 0; r < Rows; ++r) {
         const Floats value = splat(x[r][k]);
-        FD_UNROLL for (int v = 0; v < kHeld; ++v) accumulate(sums_[r][first + v], value, w[v]);
+        FD_UNROLL
+        for (int v = 0; v < kHeld; ++v) accumulate(sums_[r][first + v], value, w[v]);
       }
       // Loading a value again is cheaper than the spills that keeping it would cause.
       asm volatile("" ::: "memory");

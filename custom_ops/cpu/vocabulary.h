@@ -26,11 +26,14 @@ class VocabularyRow {
   template <class Change>
   FD_INLINE void update(int64_t begin, int64_t end, const Change& change) const {
     float* values = values_.data();
-    for (int32_t i = begin; i < end; i += kLanes) store(values + i, change(load(values + i), lane_indices() + i));
+    for (int32_t i = begin; i < end; i += kLanes)
+      store(values + i, change(load(values + i), lane_indices() + i));
   }
 
   // Whether `a` ranks before `b`: by value, and then by the lower id.
-  bool before(int32_t a, int32_t b) const { return values_[a] > values_[b] || (values_[a] == values_[b] && a < b); }
+  bool before(int32_t a, int32_t b) const {
+    return values_[a] > values_[b] || (values_[a] == values_[b] && a < b);
+  }
 
   // The mask of the lanes that rank before an id which holds `value`.
   static FD_INLINE Ints before(Floats values, Ints ids, float value, int32_t id) {
@@ -53,13 +56,15 @@ class VocabularyRow {
     return std::max_element(&values_[best_span], &values_[best_span] + kSpan) - values_.data();
   }
 
-  // The `count` best ids, in linear time. The last of them is in its place; the others are unordered.
+  // The `count` best ids, in linear time. The last of them is in its place; the others are
+  // unordered.
   std::vector<int32_t> best(size_t count) const {
     std::vector<int32_t> kept;
     float bar = 0;
     bool full = false;
     const auto prune = [&] {
-      std::nth_element(kept.begin(), kept.begin() + count - 1, kept.end(), [&](int a, int b) { return before(a, b); });
+      std::nth_element(kept.begin(), kept.begin() + count - 1, kept.end(),
+                       [&](int a, int b) { return before(a, b); });
       kept.resize(count);
       bar = values_[kept.back()];
       full = true;
@@ -80,7 +85,9 @@ class VocabularyRow {
  private:
   float top_of_span(int64_t span) const {
     Floats tops[2] = {splat(-kInfinity), splat(-kInfinity)};
-    FD_UNROLL for (int i = 0; i < kSpan / kLanes; ++i) tops[i % 2] = maximum(tops[i % 2], load(&values_[span + i * kLanes]));
+    FD_UNROLL
+    for (int i = 0; i < kSpan / kLanes; ++i)
+      tops[i % 2] = maximum(tops[i % 2], load(&values_[span + i * kLanes]));
     return max_lane(maximum(tops[0], tops[1]));
   }
 

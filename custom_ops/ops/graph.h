@@ -14,7 +14,8 @@ namespace fd {
 // That memory stays at its address for as long as the set lives. The caller keeps every other
 // tensor that a graph uses alive, and changes a graph's inputs by writing into them.
 struct GraphSet {
-  std::shared_ptr<BufferPool> pool = std::make_shared<BufferPool>(std::numeric_limits<size_t>::max());
+  std::shared_ptr<BufferPool> pool =
+      std::make_shared<BufferPool>(std::numeric_limits<size_t>::max());
   std::vector<std::vector<std::function<void()>>> graphs;
 };
 

@@ -16,31 +16,35 @@ Tensors new_packed(const Tensor& /*like*/, int64_t matrices, int64_t n, int64_t 
   return {new_zeros(DataType::BFLOAT16, packed_shape(matrices, n, k))};
 }
 
-void pack(Tensor& packed, const Tensor& storage, int64_t rows, int64_t k, int64_t stride, int64_t matrix,
-          int64_t first_panel, int64_t panel_step) {
+void pack(Tensor& packed, const Tensor& storage, int64_t rows, int64_t k, int64_t stride,
+          int64_t matrix, int64_t first_panel, int64_t panel_step) {
   const int64_t panels = size(packed, 1), n = panels * kPanel;
   require(matrix >= 0 && matrix < size(packed, 0) && first_panel >= 0 && panel_step > 0 &&
               first_panel + (ceil_div(rows, kPanel) - 1) * panel_step < panels,
           "the rows do not fit the packed weight");
-  launch(&Kernels::pack, {strided_rows(storage, rows, k, stride), packed_data(packed, "packed", kAny, n, k), rows, k,
-                          stride, matrix * panels + first_panel, panel_step});
+  launch(&Kernels::pack,
+         {strided_rows(storage, rows, k, stride), packed_data(packed, "packed", kAny, n, k), rows,
+          k, stride, matrix * panels + first_panel, panel_step});
 }
 
-Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, int64_t n, int64_t weight_stride,
-               float scale, bool fp32_out) {
+Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, int64_t n,
+               int64_t weight_stride, float scale, bool fp32_out) {
   const int64_t m = size(x, 0), k = size(x, 1);
-  const Bf16* weights = weight_stride < 0 ? packed_data(weight, "weight", 1, n, k) : strided_rows(weight, n, k, weight_stride);
+  const Bf16* weights = weight_stride < 0 ? packed_data(weight, "weight", 1, n, k)
+                                          : strided_rows(weight, n, k, weight_stride);
   const Tensor out = new_output(fp32_out ? DataType::FLOAT32 : DataType::BFLOAT16, {m, n});
-  launch(&Kernels::linear, {data<Bf16>(x, "x", {m, k}), weights, data<float>(bias, "bias", {n}), address(out), m, n, k,
-                            weight_stride, scale, fp32_out});
+  launch(&Kernels::linear, {data<Bf16>(x, "x", {m, k}), weights, data<float>(bias, "bias", {n}),
+                            address(out), m, n, k, weight_stride, scale, fp32_out});
   return {out};
 }
 
-Tensors embedding(const Tensor& ids, const Tensor& table, int64_t vocab, int64_t hidden, float scale) {
+Tensors embedding(const Tensor& ids, const Tensor& table, int64_t vocab, int64_t hidden,
+                  float scale) {
   const int64_t tokens = size(ids, 0);
   const Output<float> out({tokens, hidden});
-  launch(&Kernels::embedding, {data<int32_t>(ids, "ids", {tokens}), packed_data(table, "table", 1, vocab, hidden),
-                               out.data, tokens, vocab, hidden, scale});
+  launch(&Kernels::embedding,
+         {data<int32_t>(ids, "ids", {tokens}), packed_data(table, "table", 1, vocab, hidden),
+          out.data, tokens, vocab, hidden, scale});
   return {out.tensor};
 }
 
@@ -55,8 +59,8 @@ PD_BUILD_OP(fd_new_packed)
 
 PD_BUILD_OP(fd_pack)
     .Inputs({"packed", "storage"})
-    .Attrs({"rows: int64_t", "k: int64_t", "stride: int64_t", "matrix: int64_t", "first_panel: int64_t",
-            "panel_step: int64_t"})
+    .Attrs({"rows: int64_t", "k: int64_t", "stride: int64_t", "matrix: int64_t",
+            "first_panel: int64_t", "panel_step: int64_t"})
     .Outputs({"packed_out"})
     .SetInplaceMap({{"packed", "packed_out"}})
     .SetKernelFn(PD_KERNEL(fd::pack));

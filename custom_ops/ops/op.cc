@@ -43,14 +43,16 @@ Tensor new_tensor(DataType dtype, const Shape& shape, const Allocate& allocate) 
       if (__builtin_mul_overflow(bytes, length, &bytes)) throw std::bad_alloc();
     }
     const auto holder = std::make_shared<BufferAllocation>(allocate(bytes), bytes);
-    return Tensor(std::make_shared<phi::DenseTensor>(holder, phi::DenseTensorMeta(dtype, common::make_ddim(shape))));
+    return Tensor(std::make_shared<phi::DenseTensor>(
+        holder, phi::DenseTensorMeta(dtype, common::make_ddim(shape))));
   });
 }
 
 template <class Lengths>
 std::string describe(DataType dtype, const Lengths& shape) {
   std::string text;
-  for (int64_t length : shape) text += (text.empty() ? "" : ", ") + (length == kAny ? "*" : std::to_string(length));
+  for (int64_t length : shape)
+    text += (text.empty() ? "" : ", ") + (length == kAny ? "*" : std::to_string(length));
   return phi::DataTypeToString(dtype) + " [" + text + "]";
 }
 
@@ -71,12 +73,17 @@ void* address(const Tensor& tensor) {
   return tensor.numel() ? const_cast<void*>(tensor.data()) : nullptr;
 }
 
-void* checked_address(const Tensor& tensor, const char* name, DataType dtype, std::initializer_list<int64_t> shape) {
+void* checked_address(const Tensor& tensor, const char* name, DataType dtype,
+                      std::initializer_list<int64_t> shape) {
   const common::DDim& dims = tensor.dims();
-  const auto matches = [](int64_t wanted, int64_t found) { return wanted == kAny || wanted == found; };
-  if (tensor.dtype() != dtype || !std::equal(shape.begin(), shape.end(), dims.Get(), dims.Get() + dims.size(), matches)) {
-    raise(common::ErrorCode::INVALID_ARGUMENT,
-          std::string(name) + " must be " + describe(dtype, shape) + ", not " + describe(tensor.dtype(), tensor.shape()));
+  const auto matches = [](int64_t wanted, int64_t found) {
+    return wanted == kAny || wanted == found;
+  };
+  if (tensor.dtype() != dtype ||
+      !std::equal(shape.begin(), shape.end(), dims.Get(), dims.Get() + dims.size(), matches)) {
+    raise(common::ErrorCode::INVALID_ARGUMENT, std::string(name) + " must be " +
+                                                   describe(dtype, shape) + ", not " +
+                                                   describe(tensor.dtype(), tensor.shape()));
   }
   return address(tensor);
 }
@@ -86,7 +93,9 @@ Tensor new_output(DataType dtype, const Shape& shape) {
   return new_tensor(dtype, shape, [&](size_t bytes) { return pool.allocate(bytes); });
 }
 
-Tensor new_zeros(DataType dtype, const Shape& shape) { return new_tensor(dtype, shape, allocate_zeros); }
+Tensor new_zeros(DataType dtype, const Shape& shape) {
+  return new_tensor(dtype, shape, allocate_zeros);
+}
 
 void run(std::function<void()> call) {
   translating_errors(call);

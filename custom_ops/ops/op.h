@@ -36,7 +36,8 @@ void require(bool condition, const char* message);
 int64_t size(const Tensor& tensor, int axis);
 
 void* address(const Tensor& tensor);
-void* checked_address(const Tensor& tensor, const char* name, DataType dtype, std::initializer_list<int64_t> shape);
+void* checked_address(const Tensor& tensor, const char* name, DataType dtype,
+                      std::initializer_list<int64_t> shape);
 
 // An input's elements, after checking its device, dtype and shape.
 template <class T>
@@ -57,7 +58,8 @@ Tensor new_zeros(DataType dtype, const Shape& shape);
 
 template <class T>
 struct Output {
-  explicit Output(const Shape& shape) : tensor(new_output(kDataType<T>, shape)), data(static_cast<T*>(address(tensor))) {}
+  explicit Output(const Shape& shape)
+      : tensor(new_output(kDataType<T>, shape)), data(static_cast<T*>(address(tensor))) {}
   Tensor tensor;
   T* data;
 };

@@ -4,14 +4,17 @@
 namespace fd {
 namespace {
 
-Tensors sample(const Tensor& logits, const Tensor& reals, const Tensor& integers, const Tensor& lists) {
+Tensors sample(const Tensor& logits, const Tensor& reals, const Tensor& integers,
+               const Tensor& lists) {
   const int64_t rows = size(logits, 0), vocab = size(logits, 1), lists_size = size(lists, 0);
   require(vocab > 0, "the vocabulary is empty");
   const Output<int32_t> ids({rows});
   launch(&Kernels::sample,
          {data<float>(logits, "logits", {rows, vocab}),
-          reinterpret_cast<SampleReals*>(data<float>(reals, "reals", {rows, sizeof(SampleReals) / sizeof(float)})),
-          reinterpret_cast<SampleIntegers*>(data<int64_t>(integers, "integers", {rows, sizeof(SampleIntegers) / sizeof(int64_t)})),
+          reinterpret_cast<SampleReals*>(
+              data<float>(reals, "reals", {rows, sizeof(SampleReals) / sizeof(float)})),
+          reinterpret_cast<SampleIntegers*>(data<int64_t>(
+              integers, "integers", {rows, sizeof(SampleIntegers) / sizeof(int64_t)})),
           data<int32_t>(lists, "lists", {lists_size}), ids.data, rows, vocab, lists_size});
   return {ids.tensor};
 }
@@ -21,15 +24,19 @@ Tensors logprobs(const Tensor& logits, const Tensor& chosen, int64_t top) {
   require(top >= 0 && top <= vocab, "the number of top log-probabilities exceeds the vocabulary");
   const Output<int32_t> ids({rows, 1 + top}), ranks({rows});
   const Output<float> values({rows, 1 + top});
-  launch(&Kernels::logprobs, {data<float>(logits, "logits", {rows, vocab}), data<int32_t>(chosen, "chosen", {rows}),
-                              ids.data, values.data, ranks.data, rows, vocab, top});
+  launch(&Kernels::logprobs,
+         {data<float>(logits, "logits", {rows, vocab}), data<int32_t>(chosen, "chosen", {rows}),
+          ids.data, values.data, ranks.data, rows, vocab, top});
   return {ids.tensor, values.tensor, ranks.tensor};
 }
 
 }  // namespace
 }  // namespace fd
 
-PD_BUILD_OP(fd_sample).Inputs({"logits", "reals", "integers", "lists"}).Outputs({"ids"}).SetKernelFn(PD_KERNEL(fd::sample));
+PD_BUILD_OP(fd_sample)
+    .Inputs({"logits", "reals", "integers", "lists"})
+    .Outputs({"ids"})
+    .SetKernelFn(PD_KERNEL(fd::sample));
 
 PD_BUILD_OP(fd_logprobs)
     .Inputs({"logits", "chosen"})

@@ -45,11 +45,12 @@ inline void pack_panel(const Bf16* source, int64_t stride, int64_t rows, int64_t
   }
 }
 
+// On the calling thread alone, so that a loader's threads can each read and pack their own tensors.
 inline void pack(const PackArgs& a) {
-  parallel_for(ceil_div(a.rows, kPanel), kBlock / kPanel, [&](int64_t i) {
+  for (int64_t i = 0; i * kPanel < a.rows; ++i) {
     Bf16* panel = a.packed + (a.first_panel + i * a.panel_step) * panel_size(a.k);
     pack_panel(a.source + i * kPanel * a.stride, a.stride, a.rows - i * kPanel, a.k, panel);
-  });
+  }
 }
 
 // Rows in the form that tiles read, zero-padded to whole pairs.

@@ -45,7 +45,7 @@ class ModelRunner:
         self.budget = plan_cache(
             config, context, plan.weight_bytes, self.model.cache_bytes_per_token(), free
         )
-        plan.run(checkpoint.weight_files())
+        plan.run(checkpoint.weight_files(), self.num_threads)
 
         self._caches = self.model.new_caches(self.budget.num_blocks * config.block_size)
         tokens, length = config.max_num_batched_tokens, self.budget.max_model_len

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from tqdm import tqdm
 from .stored import StoredTensor, chunks, list_tensors
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
+# Each holds a slice of a tensor, and more would only wait for the disk.
+MAX_THREADS = 8
 
 Shapes = dict[str, tuple[int, ...]]
 Load = Callable[[list[StoredTensor]], None]
@@ -33,7 +36,7 @@ class LoadPlan:
         self._ignored: set[str] = set()
 
     def expect(self, shapes: Shapes, load: Load) -> None:
-        """`load` will be called with these tensors, in this order."""
+        """`load` will be called, on some thread, with these tensors in this order."""
         self._steps.append(_Step(shapes, load))
 
     def allow_copy(self, name: str, of: str) -> None:
@@ -47,20 +50,25 @@ class LoadPlan:
     def weight_bytes(self) -> int:
         return sum(step.bf16_bytes for step in self._steps)
 
-    def run(self, files: Sequence[Path]) -> None:
+    def run(self, files: Sequence[Path], threads: int) -> None:
         stored = list_tensors(files)
         self._check(stored)
-        with tqdm(
+
+        def load(step: _Step) -> int:
+            step.load([stored[name] for name in step.shapes])
+            return step.bf16_bytes
+
+        progress = tqdm(
             desc="Loading weights",
             total=self.weight_bytes,
             unit="B",
             unit_scale=True,
             leave=False,
             disable=None,
-        ) as progress:
-            for step in self._steps:
-                step.load([stored[name] for name in step.shapes])
-                progress.update(step.bf16_bytes)
+        )
+        with progress, ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
+            for loaded in pool.map(load, self._steps):
+                progress.update(loaded)
 
     def _check(self, stored: dict[str, StoredTensor]) -> None:
         wanted = {name: shape for step in self._steps for name, shape in step.shapes.items()}

@@ -48,7 +48,7 @@ class Peer:
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if check and result.returncode:
             raise SystemExit(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
-        return result.stdout
+        return result.stdout + result.stderr  # forks differ in where they print
 
     def rate(self, case: str, gguf: Path, threads: int, flash: bool) -> float:
         sequences, prompt, new, phase = CASES[case]
@@ -58,7 +58,8 @@ class Peer:
             words += ["-p", prompt, "-n", 0] if phase == "prefill" else ["-p", 0, "-n", new]
             words += ["-fa", int(flash), "-r", 2, "-o", "json", *["-rtr", 1] * repacks]
             output = self._run("llama-bench", *words)
-            return max(json.loads(output[output.index("[\n") :])[0]["samples_ts"])
+            results, _ = json.JSONDecoder().raw_decode(output, output.index("[\n"))
+            return max(results[0]["samples_ts"])
         words += ["-c", 4096, "-npp", prompt, "-ntg", new, "-npl", sequences]
         words += ["-fa", "on" if flash else "off", *["-rtr"] * repacks]
         table = self._run("llama-batched-bench", *words)
@@ -66,9 +67,11 @@ class Peer:
         return float(row[[cell.strip() for cell in header].index("S_TG t/s")])
 
 
-def own_phase(llm: LLM, case: str) -> Phase:
+def own_phase(llm: LLM, case: str, temperature: float) -> Phase:
     sequences, prompt, new, phase = CASES[case]
-    params = SamplingParams(max_tokens=new, ignore_eos=True, temperature=0)
+    params = SamplingParams(
+        max_tokens=new, ignore_eos=True, temperature=temperature, top_p=0.9, seed=0
+    )
     return time_round(llm, text_prompts(llm, sequences, prompt), params)[phase]
 
 
@@ -87,11 +90,13 @@ def main() -> None:
     llm, machine = LLM(arguments.model, enable_prefix_caching=False), Machine()
     rates: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     best: dict[str, Phase] = {}
+    sampled = dict.fromkeys(CASES, 0.0)
     for _ in range(arguments.rounds):
         for case in CASES:
             for flash in (False, True):
                 machine.measure()
-                phase = own_phase(llm, case)
+                sampled[case] = max(sampled[case], own_phase(llm, case, temperature=1).rate)
+                phase = own_phase(llm, case, temperature=0)
                 if case not in best or phase.rate > best[case].rate:
                     best[case] = phase
                 for peer in arguments.peer:
@@ -105,6 +110,7 @@ def main() -> None:
         "tokens/s": list(CASES),
         "limit": [f"{limit:.1f}" for limit in limits],
         "fastdeploy_rocm": [f"{rate:.1f}" for rate in own],
+        "  with top_p 0.9": [f"{sampled[case]:.1f}" for case in CASES],
         **{name: [f"{peer[case]:.1f}" for case in CASES] for name, peer in rates.items()},
         "share of limit": [f"{a / b:.0%}" for a, b in zip(own, limits, strict=True)],
         "over best peer": [f"{a / b:.2f}x" for a, b in zip(own, fastest, strict=True)],

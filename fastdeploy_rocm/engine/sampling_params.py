@@ -10,11 +10,6 @@ from fastdeploy_rocm.validation import Integer, Real, Settings
 MAX_SEED = 2**63 - 1
 MAX_LOGPROBS = 20
 
-Temperature = Annotated[Real, Field(ge=0, le=1e6)]
-Probability = Annotated[Real, Field(ge=0, le=1)]
-TopK = Annotated[Integer, Field(ge=-1, le=2**31 - 1)]
-AdditivePenalty = Annotated[Real, Field(ge=-2, le=2)]
-RepetitionPenalty = Annotated[Real, Field(ge=1e-6, le=1e6)]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
@@ -22,32 +17,36 @@ def _as_list(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, str | int) else value
 
 
-class SamplingParams(Settings):
+class _Distribution(BaseModel, use_attribute_docstrings=True):
+    """What shapes the distribution that a token is drawn from."""
+
+    temperature: Real | None = Field(default=None, ge=0, le=1e6)
+    """0 is greedy."""
+
+    top_p: Real | None = Field(default=None, ge=0, le=1)
+    """Keep the fewest best tokens that hold this much probability."""
+
+    top_k: Integer | None = Field(default=None, ge=-1, le=2**31 - 1)
+    """Keep this many best tokens; 0 and -1 keep all."""
+
+    min_p: Real | None = Field(default=None, ge=0, le=1)
+    """Drop tokens less likely than this share of the best one."""
+
+    repetition_penalty: Real | None = Field(default=None, ge=1e-6, le=1e6)
+    """For tokens in the prompt or output: divides a positive logit, multiplies a negative one."""
+
+    presence_penalty: Real | None = Field(default=None, ge=-2, le=2)
+    """Subtracted from the logit of a token that is in the output."""
+
+    frequency_penalty: Real | None = Field(default=None, ge=-2, le=2)
+    """Subtracted once for each time that a token is in the output."""
+
+
+class SamplingParams(Settings, _Distribution):
     """A value left at None comes from the checkpoint's generation_config.json."""
 
     n: Integer = Field(default=1, ge=1, le=256)
     """Independent completions of each prompt."""
-
-    temperature: Temperature | None = None
-    """0 is greedy."""
-
-    top_p: Probability | None = None
-    """Keep the fewest best tokens that hold this much probability."""
-
-    top_k: TopK | None = None
-    """Keep this many best tokens; 0 and -1 keep all."""
-
-    min_p: Probability | None = None
-    """Drop tokens less likely than this share of the best one."""
-
-    repetition_penalty: RepetitionPenalty | None = None
-    """For tokens in the prompt or output: divides a positive logit, multiplies a negative one."""
-
-    presence_penalty: AdditivePenalty | None = None
-    """Subtracted from the logit of a token that is in the output."""
-
-    frequency_penalty: AdditivePenalty | None = None
-    """Subtracted once for each time that a token is in the output."""
 
     seed: Integer | None = Field(default=None, ge=0, le=MAX_SEED)
     """Makes sampling repeatable. Default: random."""
@@ -86,17 +85,10 @@ class _EndTokens(BaseModel):
     eos_token_id: Annotated[list[int], Field(max_length=256), BeforeValidator(_as_list)] = []
 
 
-class GenerationConfig(_EndTokens):
+class GenerationConfig(_Distribution, _EndTokens):
     """What a checkpoint's generation_config.json says."""
 
     do_sample: bool | None = None
-    temperature: Temperature | None = None
-    top_p: Probability | None = None
-    top_k: TopK | None = None
-    min_p: Probability | None = None
-    repetition_penalty: RepetitionPenalty | None = None
-    presence_penalty: AdditivePenalty | None = None
-    frequency_penalty: AdditivePenalty | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "GenerationConfig":

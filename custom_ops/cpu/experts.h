@@ -47,17 +47,18 @@ struct PicksByExpert {
 template <class Input, class Output>
 void multiply_grouped(const PicksByExpert& sorted, const Bf16* weights, int64_t outputs, int64_t k,
                       const Input& input, const Output& output) {
-  const int64_t blocks = ceil_div(outputs, kBlock), tasks = sorted.bands.size() * blocks;
+  const PackedLayout layout(outputs, k);
+  const int64_t blocks = layout.blocks, tasks = sorted.bands.size() * blocks;
   const auto block_of = [&](int64_t task) {
-    return weights +
-           (sorted.bands[task / blocks].expert * blocks + task % blocks) * block_size_for(k);
+    return weights + sorted.bands[task / blocks].expert * layout.matrix +
+           task % blocks * layout.panel;
   };
   parallel_for(tasks, [&](int64_t task) {
     const PicksByExpert::Band& band = sorted.bands[task / blocks];
     const Activation* rows[kTaskRows];
     for (int r = 0; r < band.count; ++r) rows[r] = input(band.first + r);
     alignas(64) float sums[kTaskRows * kBlock];
-    multiply_block(rows, band.count, k, block_of(task), sums,
+    multiply_block(rows, band.count, k, block_of(task), layout.stream, sums,
                    block_of(std::min(task + 1, tasks - 1)));
     for (int r = 0; r < band.count; ++r)
       output(band.first + r, task % blocks * kBlock, sums + r * kBlock);

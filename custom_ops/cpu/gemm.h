@@ -13,7 +13,21 @@ constexpr int kTaskRows = 32 * kTileRows;  // rows that one task multiplies by o
 constexpr int kChunk = 512;
 
 constexpr int64_t panel_size(int64_t k) { return ceil_div(k, 2) * kLine; }
-constexpr int64_t block_size_for(int64_t k) { return kBlock / kPanel * panel_size(k); }
+
+// Where things lie in packed [n, k] matrices, in elements.
+struct PackedLayout {
+  int64_t blocks, panel, stream, matrix;
+
+  PackedLayout(int64_t n, int64_t k)
+      : blocks(ceil_div(n, kBlock)),
+        panel(panel_size(k)),
+        stream(blocks * panel),
+        matrix(kStreams * stream) {}
+
+  int64_t panel_offset(int64_t index) const {
+    return index % kStreams * stream + index / kStreams * panel;
+  }
+};
 
 // The height of the fewest equal bands, of whole tiles, that cover `rows` > 0.
 constexpr int64_t band_rows(int64_t rows) {
@@ -47,8 +61,10 @@ inline void pack_panel(const Bf16* source, int64_t stride, int64_t rows, int64_t
 
 // On the calling thread alone, so that a loader's threads can each read and pack their own tensors.
 inline void pack(const PackArgs& a) {
+  const PackedLayout layout(a.n, a.k);
   for (int64_t i = 0; i * kPanel < a.rows; ++i) {
-    Bf16* panel = a.packed + (a.first_panel + i * a.panel_step) * panel_size(a.k);
+    Bf16* panel =
+        a.packed + a.matrix * layout.matrix + layout.panel_offset(a.first_panel + i * a.panel_step);
     pack_panel(a.source + i * kPanel * a.stride, a.stride, a.rows - i * kPanel, a.k, panel);
   }
 }
@@ -84,7 +100,7 @@ template <int Rows>
 FD_TIGHT_REGISTERS void multiply_tiles(const Activation* const* rows, const Chunk& chunk,
                                        float* sums, Prefetch prefetch) {
   constexpr int kPanels = tile_panels(Rows);
-  for (int first = 0; first < kBlock / kPanel; first += kPanels) {
+  for (int first = 0; first < kStreams; first += kPanels) {
     const Bf16* panels[kPanels];
     FD_UNROLL
     for (int p = 0; p < kPanels; ++p) panels[p] = chunk.lines + (first + p) * chunk.stride;
@@ -117,26 +133,26 @@ inline void multiply_chunk(const Activation* const* rows, int count, const Chunk
 // How many lines ahead the prefetch runs. A single tile that spans several panels waits for memory,
 // and is best served just in time. Otherwise the arithmetic hides the fetch of a whole chunk.
 constexpr int64_t prefetch_lead(int rows) {
-  return rows <= kTileRows && tile_panels(rows) > 1 ? 32 / tile_panels(rows) : kChunk;
+  return rows <= kTileRows && tile_panels(rows) > 1 ? 20 / tile_panels(rows) : kChunk;
 }
 
-// sums [count, kBlock] = rows times one packed block. `next` is the block likely to follow.
+// sums [count, kBlock] = rows times the block whose panels lie `stream` apart from `block` on.
+// `next` is the block likely to follow.
 inline void multiply_block(const Activation* const* rows, int count, int64_t k, const Bf16* block,
-                           float* sums, const Bf16* next) {
+                           int64_t stream, float* sums, const Bf16* next) {
   const int64_t pairs = ceil_div(k, 2), lead = std::min(pairs, prefetch_lead(count)),
                 turn = pairs - lead;
   for (int64_t pair = 0, length; pair < pairs; pair += length) {
     length = std::min<int64_t>(kChunk, (pair < turn ? turn : pairs) - pair);
     const Bf16* ahead = pair < turn ? block + (pair + lead) * kLine : next + (pair - turn) * kLine;
-    multiply_chunk(rows, count, {block + pair * kLine, panel_size(k), 2 * pair, length}, sums,
-                   ahead);
+    multiply_chunk(rows, count, {block + pair * kLine, stream, 2 * pair, length}, sums, ahead);
   }
 }
 
 // The same for `outputs` plain rows of weights, packed a chunk at a time on their way to the tiles.
 inline void multiply_unpacked(const Activation* const* rows, int count, int64_t k,
                               const Bf16* weight, int64_t stride, int64_t outputs, float* sums) {
-  alignas(64) Bf16 lines[block_size_for(2 * kChunk)];
+  alignas(64) Bf16 lines[kStreams * kChunk * kLine];
   for (int64_t done = 0; done < k; done += 2 * kChunk) {
     const int64_t length = std::min<int64_t>(2 * kChunk, k - done);
     for (int first = 0; first < kBlock; first += kPanel) {
@@ -151,7 +167,8 @@ inline void multiply_unpacked(const Activation* const* rows, int count, int64_t 
 inline void linear(const LinearArgs& a) {
   if (a.m == 0) return;
   const Activations x(a.x, a.m, a.k);
-  const int64_t blocks = ceil_div(a.n, kBlock), height = band_rows(a.m);
+  const PackedLayout layout(a.n, a.k);
+  const int64_t blocks = layout.blocks, height = band_rows(a.m);
   parallel_for(ceil_div(a.m, height) * blocks, [&](int64_t task) {
     const int64_t first = task / blocks * height, column = task % blocks * kBlock;
     const int count = std::min(height, a.m - first),
@@ -161,8 +178,8 @@ inline void linear(const LinearArgs& a) {
 
     alignas(64) float sums[kTaskRows * kBlock];
     if (a.weight_stride < 0) {
-      const Bf16* block = a.weight + column / kBlock * block_size_for(a.k);
-      multiply_block(rows, count, a.k, block, sums, block + block_size_for(a.k));
+      const Bf16* block = a.weight + task % blocks * layout.panel;
+      multiply_block(rows, count, a.k, block, layout.stream, sums, block + layout.panel);
     } else {
       multiply_unpacked(rows, count, a.k, a.weight + column * a.weight_stride, a.weight_stride,
                         outputs, sums);

@@ -11,22 +11,23 @@ namespace fd {
 
 using Bf16 = uint16_t;
 
-// A packed weight is [outputs / kPanel][k / 2][kPanel][2]: each cache line of a panel holds the
-// weights of 16 outputs for k and k + 1. The KV cache groups its slots by the same number.
+// Weights are packed into panels, [k / 2][kPanel][2]: each cache line holds the weights of 16
+// outputs for k and k + 1. The KV cache groups its slots by the same number.
 constexpr int kPanel = 16, kLine = 2 * kPanel;
-// Outputs are zero-padded to whole blocks, the unit of a thread's work. A block's four panels are
-// read side by side, because a core gets more bandwidth from several streams than from one.
-constexpr int kBlock = 4 * kPanel;
+// Outputs are zero-padded to whole blocks, the unit of a thread's work. A core gets the most
+// bandwidth from a few long streams, so a matrix is stored as [kStreams][blocks] panels: a block's
+// panels are read side by side, and each runs straight on into the next block's.
+constexpr int kStreams = 4, kBlock = kStreams * kPanel;
 constexpr int kMaxHeadDim = 256;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// Source rows [16 i, 16 i + 16) become panel `first_panel + i * panel_step` of `packed`.
+// Source rows [16 i, 16 i + 16) become panel `first_panel + i * panel_step` of one matrix.
 struct PackArgs {
   const Bf16* source;
-  Bf16* packed;
-  int64_t rows, k, stride, first_panel, panel_step;
+  Bf16* packed;  // [matrices, n, k]
+  int64_t rows, k, stride, n, matrix, first_panel, panel_step;
 };
 
 struct LinearArgs {

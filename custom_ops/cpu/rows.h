@@ -11,7 +11,8 @@ inline void embedding(const EmbeddingArgs& a) {
   parallel_for(a.tokens, 2, [&](int64_t token) {
     const int64_t id = a.ids[token];
     require(id >= 0 && id < a.vocab, "embedding: a token id is outside the vocabulary");
-    const Bf16* column = a.packed + id / kPanel * panel_size(a.hidden) + id % kPanel * 2;
+    const Bf16* column =
+        a.packed + PackedLayout(a.vocab, a.hidden).panel_offset(id / kPanel) + id % kPanel * 2;
     for (int64_t i = 0; i < a.hidden; ++i) {
       a.out[token * a.hidden + i] = to_float(column[i / 2 * kLine + i % 2]) * a.scale;
     }

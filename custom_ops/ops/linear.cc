@@ -24,7 +24,7 @@ void pack(Tensor& packed, const Tensor& storage, int64_t rows, int64_t k, int64_
           "the rows do not fit the packed weight");
   launch(&Kernels::pack,
          {strided_rows(storage, rows, k, stride), packed_data(packed, "packed", kAny, n, k), rows,
-          k, stride, matrix * panels + first_panel, panel_step});
+          k, stride, n, matrix, first_panel, panel_step});
 }
 
 Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, int64_t n,

@@ -51,10 +51,10 @@ class SamplingParams(Settings, _Distribution):
     seed: Integer | None = Field(default=None, ge=0, le=MAX_SEED)
     """Makes sampling repeatable. Default: random."""
 
-    stop: Annotated[list[StopString], Field(max_length=64), BeforeValidator(_as_list)] = []  # noqa: RUF012
+    stop: Annotated[list[StopString], Field(max_length=64), BeforeValidator(_as_list)] = []
     """Strings that end the output, and are left out of its text."""
 
-    stop_token_ids: Annotated[list[Integer], Field(max_length=512), BeforeValidator(_as_list)] = []  # noqa: RUF012
+    stop_token_ids: Annotated[list[Integer], Field(max_length=512), BeforeValidator(_as_list)] = []
     """Tokens that end the output, beside the model's end tokens."""
 
     min_tokens: Integer = Field(default=0, ge=0)

@@ -48,7 +48,11 @@ class Checkpoint:
         return cls(name, _download(name, revision, SMALL_FILES, _NoBar), on_hub=True)
 
     def has(self, file: str) -> bool:
-        return (self.folder / file).is_file()
+        path = self.folder / file
+        # Hub snapshots hold links. Without its target, an optional file must not pass for absent.
+        if path.is_symlink() and not path.exists():
+            raise ValueError(f"{path} is a broken link, so the checkpoint is incomplete")
+        return path.is_file()
 
     def read_json(self, file: str) -> dict[str, Any]:
         if not self.has(file):
@@ -97,12 +101,23 @@ def _download(
         )
     except hub_errors.HFValidationError:
         raise ValueError(f"'{name}' is neither a folder nor a valid Hub name") from None
-    except hub_errors.GatedRepoError:
-        cause = "it is gated: accept its terms there, and run 'hf auth login'"
-    except hub_errors.RepositoryNotFoundError:
-        cause = "there is no such model, or it is private"
-    except hub_errors.RevisionNotFoundError:
-        cause = f"it has no revision '{revision}'"
     except Exception as error:  # the client passes on its HTTP and storage libraries' own errors
-        cause = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0]
-    raise ValueError(f"'{name}' is not a folder, and cannot be fetched from the Hub: {cause}")
+        cause = _explain(error, revision)
+        raise ValueError(
+            f"'{name}' is not a folder, and cannot be fetched from the Hub: {cause}"
+        ) from None
+
+
+def _explain(error: BaseException, revision: str | None) -> str:
+    if not isinstance(error, hub_errors.HfHubHTTPError | hub_errors.IncompleteSnapshotError):
+        error = error.__cause__ or error
+    match error:
+        case hub_errors.GatedRepoError():
+            return "it is gated: accept its terms there, and run 'hf auth login'"
+        case hub_errors.RepositoryNotFoundError():
+            return "there is no such model, or it is private"
+        case hub_errors.RevisionNotFoundError():
+            return f"it has no revision '{revision}'"
+        case hub_errors.HfHubHTTPError() if error.response.status_code in (401, 403):
+            return f"access is refused ({error.response.status_code}); check the name and HF_TOKEN"
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

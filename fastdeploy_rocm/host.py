@@ -3,10 +3,15 @@
 import math
 import os
 import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import psutil
+
+# Mapped but hardly touched, so these matter only under `ulimit -v`.
+PADDLE_ADDRESS_SPACE = 1_300_000_000
+THREAD_ADDRESS_SPACE = 600_000_000  # stacks and malloc arenas of the loader's threads
 
 
 def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
@@ -53,10 +58,26 @@ def free_memory(root: Path = Path("/")) -> int:
             lists = ("active_file", "inactive_file")
             cache = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in lists)
             free = min(free, limit[0] - used[0] + cache)
-    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
-    if address_space != resource.RLIM_INFINITY:
-        free = min(free, address_space - psutil.Process().memory_info().vms)
-    return max(0, free)
+    return max(0, min(free, _address_space_left() - THREAD_ADDRESS_SPACE))
+
+
+def _address_space_left() -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return (
+        sys.maxsize
+        if limit == resource.RLIM_INFINITY
+        else limit - psutil.Process().memory_info().vms
+    )
+
+
+def require_room_for_paddle() -> None:
+    """Under a tight `ulimit -v`, importing Paddle crashes or claims to be badly installed."""
+    left = _address_space_left()
+    if "paddle" not in sys.modules and left < PADDLE_ADDRESS_SPACE:
+        raise ValueError(
+            f"too little memory: starting needs {format_bytes(PADDLE_ADDRESS_SPACE)} of address "
+            f"space, and ulimit -v leaves {format_bytes(max(0, left))}"
+        )
 
 
 def format_bytes(count: float) -> str:

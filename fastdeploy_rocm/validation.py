@@ -4,7 +4,7 @@ import difflib
 import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
@@ -51,6 +51,9 @@ def one_line_errors(source: object = None) -> Iterator[None]:
         raise ValueError(": ".join(str(part) for part in (source, where, cause) if part)) from None
 
 
+_Settings = TypeVar("_Settings", bound="Settings")
+
+
 class Settings(BaseModel):
     """What users type. A field's docstring is its help text."""
 
@@ -62,3 +65,12 @@ class Settings(BaseModel):
         refuse_unknown(values, type(self).model_fields)
         with one_line_errors():
             super().__init__(**values)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        refuse_unknown([name], type(self).model_fields)
+        self.revalidated(**{name: value})  # on a copy, as pydantic assigns before it cross-checks
+        super().__setattr__(name, value)
+
+    def revalidated(self: _Settings, **changes: Any) -> _Settings:
+        """A checked copy. Lists can be changed in place, which no assignment check sees."""
+        return type(self)(**dict(self) | changes)

@@ -1,9 +1,14 @@
+import fcntl
 import io
 import json
 import os
+import pty
 import signal
+import struct
 import subprocess
 import sys
+import termios
+import time
 from pathlib import Path
 
 import pytest
@@ -11,7 +16,8 @@ import pytest
 from fastdeploy_rocm import SamplingParams
 from fastdeploy_rocm.config import EngineConfig, read_settings
 from fastdeploy_rocm.entrypoints.cli.flags import engine_settings
-from fastdeploy_rocm.entrypoints.cli.main import build_parser, main
+from fastdeploy_rocm.entrypoints.cli.main import main
+from fastdeploy_rocm.entrypoints.cli.parser import build_parser
 
 FASTDEPLOY = str(Path(sys.executable).with_name("fastdeploy"))
 GREEDY = SamplingParams(temperature=0, max_tokens=9)
@@ -89,6 +95,40 @@ def test_ctrl_c_ends_the_process_without_a_traceback(llm):
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == -signal.SIGINT
         assert b"Traceback" not in process.stderr.read()
+
+
+def test_ctrl_c_at_the_prompt_restores_the_terminal(llm):
+    outer, inner = pty.openpty()
+    fcntl.ioctl(inner, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    before, seen = termios.tcgetattr(inner), b""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), inner)
+    with subprocess.Popen([FASTDEPLOY, "chat", "--model", llm.config.model], **pipes) as process:
+        while b"> " not in seen:
+            seen += os.read(outer, 1000)
+        os.write(outer, b"z")
+        while not seen.endswith(b"z"):  # echoed, so the command is now waiting for keys
+            seen += os.read(outer, 1000)
+        time.sleep(0.2)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    assert b"Loading weights" in seen
+    assert termios.tcgetattr(inner) == before
+
+
+@pytest.mark.parametrize("kilobytes", [850_000, 1_400_000])
+def test_too_little_address_space(llm, kilobytes):
+    command = f'ulimit -v {kilobytes}; exec "$0" chat --model "$1" -q Hi'
+    result = run("sh", "-c", command, FASTDEPLOY, llm.config.model, OPENBLAS_NUM_THREADS="1")
+    (line,) = result.stderr.decode().splitlines()
+    assert "too little memory" in line
+
+
+def test_clear_and_a_line_that_is_not_utf8(cli, llm):
+    answer = llm.chat([{"role": "user", "content": "one"}], GREEDY)[0].outputs.text + "\n"
+    flags = "--model", "MODEL", "--temperature", 0, "--max-tokens", 9
+    status, out, err = cli("chat", *flags, stdin=b"one\n/clear\n\xff\none\n")
+    assert (status, out, err.count("\n")) == (1, answer * 2, 1)
+    assert "not valid Unicode" in err
 
 
 def test_chat_keeps_its_history_and_survives_a_bad_turn(cli, llm):

@@ -176,6 +176,18 @@ def test_a_bad_parameter_is_named_in_one_line(options):
         SamplingParams(**options)
 
 
+def test_parameters_are_checked_when_they_are_changed(llm):
+    params = SamplingParams(max_tokens=3, ignore_eos=True)
+    for name, value in (("max_tokens", 0), ("max_token", 2), ("min_tokens", 4)):
+        with pytest.raises(ValueError, match=rf"\A.*{name}.*\Z"):
+            setattr(params, name, value)
+    params.max_tokens = 2
+    assert len(llm.generate("a", params)[0].outputs.token_ids) == 2
+    params.stop.append("")
+    with pytest.raises(ValueError, match="stop"):
+        llm.generate("a", params)
+
+
 def test_an_unknown_keyword_gets_a_suggestion(moe_copy):
     for kind in (TypeError, ValueError):
         with pytest.raises(kind, match="'max_model_length'; did you mean 'max_model_len'"):

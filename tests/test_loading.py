@@ -84,6 +84,12 @@ def test_paths_that_hold_no_checkpoint(moe_copy, tmp_path):
     assert "only safetensors" in refusal(moe_copy)
 
 
+def test_l1_a_broken_link_to_an_optional_file(moe_copy):
+    (moe_copy / "generation_config.json").unlink()
+    (moe_copy / "generation_config.json").symlink_to("../blobs/gone")
+    assert "generation_config.json is a broken link" in refusal(moe_copy)
+
+
 def test_an_index_cannot_point_outside_its_folder(llama_copy):
     edit_json(llama_copy / "model.safetensors.index.json", weight_map={"a": "../other.safetensors"})
     assert "outside its folder" in refusal(llama_copy)

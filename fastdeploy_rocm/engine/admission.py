@@ -83,9 +83,8 @@ class Admission:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise ValueError(
-                f"the prompt is not valid Unicode at character {error.start}"
-            ) from None
+            near = text[max(0, error.start - 10) : error.end + 10]
+            raise ValueError(f"the prompt is not valid Unicode near {near!r}") from None
         return self.require_tokenizer("a text prompt").encode(text, not templated) if text else []
 
     def _check_ids(self, token_ids: Iterable[object], where: str) -> None:

@@ -44,11 +44,11 @@ def list_conversations(messages: Any) -> list[Any]:
 
 def list_params(params: Any, prompts: int) -> list[SamplingParams]:
     if params is None or isinstance(params, SamplingParams):
-        return [params or SamplingParams()] * prompts
+        return [(params or SamplingParams()).revalidated()] * prompts
     if not isinstance(params, list | tuple) or not all(
         isinstance(p, SamplingParams) for p in params
     ):
         raise ValueError(f"sampling_params must be SamplingParams; got {reprlib.repr(params)}")
     if len(params) != prompts:
         raise ValueError(f"there are {len(params)} sampling_params for {prompts} prompts")
-    return list(params)
+    return [each.revalidated() for each in params]

@@ -20,6 +20,7 @@ from fastdeploy_rocm.engine.request import Request
 from fastdeploy_rocm.engine.sampling_params import GenerationConfig
 from fastdeploy_rocm.engine.scheduler import Scheduler
 from fastdeploy_rocm.engine.tokenizer import Tokenizer
+from fastdeploy_rocm.host import require_room_for_paddle
 
 from .arguments import Conversation, Params, Prompt, list_conversations, list_params, list_prompts
 
@@ -48,6 +49,7 @@ class LLM:
         if self._template:
             compile_template(self._template)
 
+        require_room_for_paddle()
         checkpoint = Checkpoint.open(config.model, config.revision)
         defaults = GenerationConfig.of(checkpoint)
         self.tokenizer = None

@@ -47,8 +47,11 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.system_prompt is not None:
         history.append({"role": "system", "content": arguments.system_prompt})
 
-    status = 0
+    status, preamble = 0, len(history)
     for prompt in read_prompts() if arguments.quick is None else [arguments.quick]:
+        if arguments.is_chat and arguments.quick is None and prompt.strip() == "/clear":
+            del history[preamble:]
+            continue
         question = {"role": "user", "content": prompt}
         try:
             if arguments.is_chat:
@@ -57,7 +60,9 @@ def _run(arguments: argparse.Namespace) -> int:
             else:
                 _print(llm.generate(prompt, params, stream=True), params)
         except ValueError as error:
-            report(error)  # and the conversation goes on without this turn
+            # The conversation goes on without this turn.
+            hint = " (earlier turns are part of the prompt; /clear drops them)"
+            report(ValueError(f"{error}{hint}") if len(history) > preamble else error)
             status = 1
     return status
 

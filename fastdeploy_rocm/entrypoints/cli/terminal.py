@@ -1,5 +1,6 @@
 """What the commands read and print."""
 
+import signal
 import sys
 from collections.abc import Iterator
 
@@ -18,6 +19,21 @@ def report(error: BaseException) -> None:
     print("fastdeploy: error:", " ".join(message.split()).translate(_CONTROLS), file=sys.stderr)
 
 
+def _ask() -> str:
+    """readline puts the terminal back only if Ctrl-C reaches it as an exception."""
+    action = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return input("> ")
+    except KeyboardInterrupt:
+        print()
+        raise SystemExit(128 + signal.SIGINT) from None
+    except EOFError:
+        print()
+        raise
+    finally:
+        signal.signal(signal.SIGINT, action)
+
+
 def read_prompts() -> Iterator[str]:
     """The lines of standard input that are not blank."""
     interactive = sys.stdin.isatty()
@@ -26,10 +42,11 @@ def read_prompts() -> Iterator[str]:
 
         print("Type a message and press Enter. Ctrl-D or Ctrl-C quits.", file=sys.stderr)
     else:
-        sys.stdin.reconfigure(encoding="utf-8-sig", newline=None)  # type: ignore[union-attr]
+        # A line with invalid bytes is then refused by itself, as a prompt.
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
     while True:
         try:
-            line = input("> " if interactive else "")
+            line = _ask() if interactive else input()
         except EOFError:
             return
         if line.strip():

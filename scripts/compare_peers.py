@@ -67,11 +67,9 @@ class Peer:
         return float(row[[cell.strip() for cell in header].index("S_TG t/s")])
 
 
-def own_phase(llm: LLM, case: str, temperature: float) -> Phase:
+def own_phase(llm: LLM, case: str) -> Phase:
     sequences, prompt, new, phase = CASES[case]
-    params = SamplingParams(
-        max_tokens=new, ignore_eos=True, temperature=temperature, top_p=0.9, seed=0
-    )
+    params = SamplingParams(max_tokens=new, ignore_eos=True, temperature=0)
     return time_round(llm, text_prompts(llm, sequences, prompt), params)[phase]
 
 
@@ -90,13 +88,11 @@ def main() -> None:
     llm, machine = LLM(arguments.model, enable_prefix_caching=False), Machine()
     rates: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     best: dict[str, Phase] = {}
-    sampled = dict.fromkeys(CASES, 0.0)
     for _ in range(arguments.rounds):
         for case in CASES:
             for flash in (False, True):
                 machine.measure()
-                sampled[case] = max(sampled[case], own_phase(llm, case, temperature=1).rate)
-                phase = own_phase(llm, case, temperature=0)
+                phase = own_phase(llm, case)
                 if case not in best or phase.rate > best[case].rate:
                     best[case] = phase
                 for peer in arguments.peer:
@@ -110,7 +106,6 @@ def main() -> None:
         "tokens/s": list(CASES),
         "limit": [f"{limit:.1f}" for limit in limits],
         "fastdeploy_rocm": [f"{rate:.1f}" for rate in own],
-        "  with top_p 0.9": [f"{sampled[case]:.1f}" for case in CASES],
         **{name: [f"{peer[case]:.1f}" for case in CASES] for name, peer in rates.items()},
         "share of limit": [f"{a / b:.0%}" for a, b in zip(own, limits, strict=True)],
         "over best peer": [f"{a / b:.2f}x" for a, b in zip(own, fastest, strict=True)],

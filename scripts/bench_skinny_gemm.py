@@ -1,0 +1,39 @@
+"""The rate at which `skinny_gemm` reads weights, over 800 MB of them so that no cache helps."""
+
+import time
+
+import numpy as np
+
+from fastdeploy_rocm.entrypoints.bench.limits import Machine
+from fastdeploy_rocm.model_executor import ops
+
+SHAPES = [(2048, 1024), (4096, 4096), (2048, 7168)]  # N, K
+ROWS = (1, 4, 16)
+TOTAL_BYTES = 800_000_000
+
+
+def measure(n: int, k: int) -> None:
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((n, k), np.float32)
+    plain = [ops.bf16_tensor(values) for _ in range(-(-TOTAL_BYTES // (2 * n * k)))]
+    forms = {"packed": list(map(ops.pack_weight, plain)), "plain": plain}
+    machine = Machine()
+    seconds = {(form, m): float("inf") for form in forms for m in ROWS}
+    for _ in range(5):
+        machine.measure()
+        for form, m in seconds:
+            x = ops.bf16_tensor(values[:m])
+            start = time.perf_counter()
+            for weight in forms[form]:
+                ops.skinny_gemm(x, weight)
+            seconds[form, m] = min(seconds[form, m], (time.perf_counter() - start) / len(plain))
+
+    print(f"N {n}, K {k}. {machine}")
+    for form in forms:
+        rates = (f"M {m}: {2 * n * k / seconds[form, m] / 1e9:5.1f} GB/s" for m in ROWS)
+        print(f"  {form:8}", *rates, sep="  ")
+
+
+if __name__ == "__main__":
+    for shape in SHAPES:
+        measure(*shape)

@@ -14,6 +14,7 @@ import subprocess
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from fastdeploy_rocm import LLM, SamplingParams
 from fastdeploy_rocm.entrypoints.bench.limits import Machine
@@ -45,14 +46,15 @@ class Peer:
 
     def _run(self, program: str, *words: object, check: bool = True) -> str:
         command = [str(word) for word in (self.folder / program, *words)]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        with TemporaryDirectory() as folder:  # a peer may leave a log where it runs
+            result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if check and result.returncode:
             raise SystemExit(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
         return result.stdout + result.stderr  # forks differ in where they print
 
     def rate(self, case: str, gguf: Path, threads: int, flash: bool) -> float:
         sequences, prompt, new, phase = CASES[case]
-        words: list[object] = ["-m", gguf, "-t", threads]
+        words: list[object] = ["-m", gguf.resolve(), "-t", threads]
         repacks = "-rtr" in self._run("llama-bench", "--help", check=False)
         if sequences == 1:
             words += ["-p", prompt, "-n", 0] if phase == "prefill" else ["-p", 0, "-n", new]

@@ -57,9 +57,7 @@ _Settings = TypeVar("_Settings", bound="Settings")
 class Settings(BaseModel):
     """What users type. A field's docstring is its help text."""
 
-    model_config = ConfigDict(
-        extra="forbid", allow_inf_nan=False, validate_assignment=True, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     def __init__(self, /, **values: Any) -> None:
         refuse_unknown(values, type(self).model_fields)
@@ -67,9 +65,8 @@ class Settings(BaseModel):
             super().__init__(**values)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        refuse_unknown([name], type(self).model_fields)
-        self.revalidated(**{name: value})  # on a copy, as pydantic assigns before it cross-checks
-        super().__setattr__(name, value)
+        # Checked on a copy: pydantic's validate_assignment assigns before it cross-checks fields.
+        super().__setattr__(name, getattr(self.revalidated(**{name: value}), name))
 
     def revalidated(self: _Settings, **changes: Any) -> _Settings:
         """A checked copy. Lists can be changed in place, which no assignment check sees."""

@@ -21,7 +21,7 @@ class PairedWorker:
         self.ratios: list[float] = []
 
     def step(self, chunks: list[Chunk]) -> list[ChunkResult]:
-        if any(chunk.start < chunk.prompt_length for chunk in chunks):
+        if any(chunk.is_prefill for chunk in chunks):
             return self._worker.step(chunks)
         greedy = [replace(c, sampling=replace(c.sampling, temperature=0.0)) for c in chunks]
         forms, seconds, results = (chunks, greedy), {}, {}

@@ -120,7 +120,7 @@ FD_TIGHT_REGISTERS void multiply_tiles(const Activation* const* rows, const Chun
 inline void multiply_chunk(const Activation* const* rows, int count, const Chunk& chunk,
                            float* sums, const Bf16* next) {
   constexpr int kLineBytes = kLine * sizeof(Bf16);
-  const int tiles = ceil_div(count, kTileRows), step = (kLineBytes + tiles - 1) / tiles;
+  const int step = ceil_div(kLineBytes, ceil_div(count, kTileRows));
   Prefetch prefetch{(next - chunk.lines) * int64_t{sizeof(Bf16)}, step - kLineBytes};
   for_row_tiles(count, [&](int first, int height) {
     with_rows(height, [&](auto constant) {

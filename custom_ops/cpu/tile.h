@@ -34,7 +34,7 @@ FD_INLINE void with_rows(int rows, const Body& body) {
 template <class Body>
 FD_INLINE void for_row_tiles(int count, const Body& body) {
   for (int first = 0, tiles = ceil_div(count, kTileRows); tiles > 0; --tiles) {
-    const int rows = (count - first + tiles - 1) / tiles;
+    const int rows = ceil_div(count - first, tiles);
     body(first, rows);
     first += rows;
   }

@@ -12,7 +12,8 @@ inline Shape packed_shape(int64_t matrices, int64_t n, int64_t k) {
 inline Bf16* packed_data(const Tensor& tensor, const char* name, int64_t matrices, int64_t n,
                          int64_t k) {
   require(n > 0 && k > 0, "a weight must have at least one row and one column");
-  return data<Bf16>(tensor, name, {matrices, round_up(n, kBlock) / kPanel, ceil_div(k, 2), kLine});
+  const Shape shape = packed_shape(matrices, n, k);
+  return data<Bf16>(tensor, name, {shape[0], shape[1], shape[2], shape[3]});
 }
 
 }  // namespace fd

@@ -43,6 +43,10 @@ class Chunk:
     banned_ids: Sequence[int]
 
     @property
+    def is_prefill(self) -> bool:
+        return self.start < self.prompt_length
+
+    @property
     def samples(self) -> bool:
         return self.end == len(self.token_ids)
 

@@ -40,7 +40,7 @@ class _Meter:
 
     def step(self, chunks: list[Chunk]) -> list[ChunkResult]:
         results = self._runner.step(chunks)
-        self._name = "prefill" if any(c.start < c.prompt_length for c in chunks) else "decode"
+        self._name = "prefill" if any(c.is_prefill for c in chunks) else "decode"
         tokens = sum(chunk.end - chunk.start for chunk in chunks)
         before, self._experts = self._experts, experts_read()
         work = self._cost.step(tokens, sum(c.samples for c in chunks), self._experts - before)

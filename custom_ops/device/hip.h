@@ -26,18 +26,19 @@ using HostFunction = void (*)(void*);
   X(Error, kSuccess, 0, hipSuccess)                                       \
   X(Error, kInvalidValue, 1, hipErrorInvalidValue)                        \
   X(Error, kOutOfMemory, 2, hipErrorOutOfMemory)                          \
+  X(Error, kDeinitialized, 4, hipErrorDeinitialized)                      \
   X(Error, kInvalidPitch, 12, hipErrorInvalidPitchValue)                  \
   X(Error, kNoDevice, 100, hipErrorNoDevice)                              \
   X(Error, kInvalidDevice, 101, hipErrorInvalidDevice)                    \
   X(Error, kInvalidHandle, 400, hipErrorInvalidHandle)                    \
   X(Error, kIllegalState, 401, hipErrorIllegalState)                      \
   X(Error, kNotReady, 600, hipErrorNotReady)                              \
+  X(Error, kLaunchFailure, 719, hipErrorLaunchFailure)                    \
   X(Error, kCaptureUnsupported, 900, hipErrorStreamCaptureUnsupported)    \
   X(Error, kCaptureInvalidated, 901, hipErrorStreamCaptureInvalidated)    \
   X(Error, kCaptureUnmatched, 903, hipErrorStreamCaptureUnmatched)        \
   X(Error, kCaptureUnjoined, 904, hipErrorStreamCaptureUnjoined)          \
   X(Error, kCaptureIsolation, 905, hipErrorStreamCaptureIsolation)        \
-  X(Error, kCaptureImplicit, 906, hipErrorStreamCaptureImplicit)          \
   X(Error, kCapturedEvent, 907, hipErrorCapturedEvent)                    \
   X(Error, kCaptureWrongThread, 908, hipErrorStreamCaptureWrongThread)    \
   X(CopyKind, kHostToDevice, 1, hipMemcpyHostToDevice)                    \
@@ -49,7 +50,6 @@ using HostFunction = void (*)(void*);
   X(CaptureStatus, kNotCapturing, 0, hipStreamCaptureStatusNone)          \
   X(CaptureStatus, kCapturing, 1, hipStreamCaptureStatusActive)           \
   X(CaptureStatus, kCaptureBroken, 2, hipStreamCaptureStatusInvalidated)  \
-  X(unsigned, kStreamDefault, 0, hipStreamDefault)                        \
   X(unsigned, kStreamNonBlocking, 1, hipStreamNonBlocking)                \
   X(unsigned, kEventDisableTiming, 2, hipEventDisableTiming)              \
   X(unsigned, kHostMallocPortable, 1, hipHostMallocPortable)

@@ -75,8 +75,6 @@ struct alignas(8) Properties {
 #define FD_HIP_FUNCTIONS(X)                                                                     \
   X(const char*, hipGetErrorString, (Error))                                                    \
   X(Error, hipGetLastError, ())                                                                 \
-  X(Error, hipRuntimeGetVersion, (int*))                                                        \
-  X(Error, hipDriverGetVersion, (int*))                                                         \
   X(Error, hipGetDeviceCount, (int*))                                                           \
   X(Error, hipSetDevice, (int))                                                                 \
   X(Error, hipGetDevice, (int*))                                                                \

@@ -6,9 +6,8 @@
 namespace fd::device {
 namespace {
 
-// Paddle reads any status but success as "not yet", so a real failure has to throw.
-C_Status readiness(const char* call, hip::Error error) {
-  if (error != hip::kNotReady) return check(call, error);
+// Paddle reads any status but success as "not yet".
+C_Status not_yet() {
   forget_error();
   return C_FAILED;
 }
@@ -29,7 +28,8 @@ C_Status destroy_stream(C_Device, C_Stream stream) {
 
 C_Status query_stream(C_Device device, C_Stream stream) {
   const OnDevice on(device->id);
-  return readiness("hipStreamQuery", runtime().hipStreamQuery(stream));
+  const hip::Error error = runtime().hipStreamQuery(stream);
+  return error == hip::kNotReady ? not_yet() : check("hipStreamQuery", error);
 }
 
 C_Status synchronize_stream(C_Device device, C_Stream stream) {
@@ -82,10 +82,12 @@ C_Status record_event(C_Device device, C_Stream stream, C_Event event) {
   return FD_HIP(hipEventRecord, event, stream);
 }
 
+// Paddle's pool polls events during capture, and from a tensor's destructor. A device that has
+// failed will run nothing more, so its events count as done, and the next wait raises.
 C_Status query_event(C_Device, C_Event event) {
-  // Paddle's pool polls the events of freed blocks whenever it allocates, during capture too.
   const RelaxedCapture relaxed;
-  return readiness("hipEventQuery", runtime().hipEventQuery(event));
+  const hip::Error error = runtime().hipEventQuery(event);
+  return error == hip::kNotReady ? not_yet() : warn("hipEventQuery", error);
 }
 
 C_Status synchronize_event(C_Device, C_Event event) { return FD_HIP(hipEventSynchronize, event); }

@@ -14,8 +14,6 @@ Error device_fault = kSuccess;
 thread_local Error last_error = kSuccess;
 thread_local int thread_device = 0;
 
-constexpr int kVersion = 70100000;
-
 int device_count() {
   static const int count = setting("STANDIN_DEVICES", 1);
   return count;
@@ -90,18 +88,6 @@ const char* hipGetErrorString(Error error) {
 Error hipGetLastError() {
   const Call call(__func__);
   return std::exchange(last_error, kSuccess);
-}
-
-Error hipRuntimeGetVersion(int* version) {
-  const Call call(__func__);
-  *version = kVersion;
-  return kSuccess;
-}
-
-Error hipDriverGetVersion(int* version) {
-  const Call call(__func__);
-  *version = kVersion;
-  return kSuccess;
 }
 
 Error hipGetDeviceCount(int* count) {

@@ -61,8 +61,11 @@ Error check_waitable(Queue* queue) {
 
 Error check_waitable(Marker* marker) {
   if (!marker) return kInvalidHandle;
-  if (!marker->capture) return refuse_unsafe_call();
-  marker->capture->broken = true;
+  // HIP looks at the event's stream, so an event from before the capture is refused as well.
+  const auto& capture =
+      marker->capture || !marker->queue ? marker->capture : marker->queue->capture;
+  if (!capture) return refuse_unsafe_call();
+  capture->broken = true;
   return kCapturedEvent;
 }
 

@@ -26,15 +26,19 @@ long deadline_seconds() {
                                            : "a peer has gone");
 }
 
-Socket with_deadline(int descriptor) {
-  if (descriptor < 0) give_up();
+void set_deadline(int descriptor) {
   const timeval limit{deadline_seconds(), 0};
   setsockopt(descriptor, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
   setsockopt(descriptor, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+}
+
+Socket own(int descriptor) {
+  if (descriptor < 0) give_up();
+  set_deadline(descriptor);
   return Socket(descriptor);
 }
 
-Socket new_socket() { return with_deadline(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)); }
+Socket new_socket() { return own(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)); }
 
 // Calls bind or connect on the address of `rank`.
 template <class Attach>
@@ -82,7 +86,7 @@ Links::Links(const std::string& name, int ranks, int rank)
     move_all(send, outgoing_[peer], &rank, sizeof rank);
   }
   for (int i = 0; i < ranks; ++i) {
-    Socket accepted = with_deadline(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC));
+    Socket accepted = own(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC));
     int peer = 0;
     move_all(recv, accepted, &peer, sizeof peer);
     incoming_.at(peer) = std::move(accepted);
@@ -90,15 +94,18 @@ Links::Links(const std::string& name, int ranks, int rank)
 }
 
 void Links::transfer(const Transfer& transfer) const {
+  const int socket = (transfer.sends ? outgoing_ : incoming_)[transfer.peer];
+  // Again, so that a test can shorten it once its ranks have met.
+  set_deadline(socket);
   uint64_t wanted[2] = {transfer.bytes, transfer.purpose};
   if (!transfer.sends) {
-    move_all(send, incoming_[transfer.peer], wanted, sizeof wanted);
-    return move_all(recv, incoming_[transfer.peer], transfer.data, transfer.bytes);
+    move_all(send, socket, wanted, sizeof wanted);
+    return move_all(recv, socket, transfer.data, transfer.bytes);
   }
-  move_all(recv, outgoing_[transfer.peer], wanted, sizeof wanted);
+  move_all(recv, socket, wanted, sizeof wanted);
   if (wanted[0] != transfer.bytes || wanted[1] != transfer.purpose)
     throw std::runtime_error("the ranks disagree on a call or on its size");
-  move_all(send, outgoing_[transfer.peer], transfer.data, transfer.bytes);
+  move_all(send, socket, transfer.data, transfer.bytes);
 }
 
 void Links::run(const std::vector<Transfer>& transfers) {

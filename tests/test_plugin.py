@@ -1,5 +1,6 @@
 """The rocm device plugin, over the stand-in HIP runtime."""
 
+import atexit
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
@@ -190,6 +191,20 @@ def test_capture_allows_other_threads_to_wait_but_not_its_own():
         x.numpy()
     with pytest.raises(OSError, match="hipStreamEndCapture failed"):
         graph.capture_end()
+
+
+@in_child()
+def test_what_is_still_alive_at_exit_does_no_harm():
+    x, graph = paddle.to_tensor(VALUES), CUDAGraph()
+    graph.capture_begin()
+    y = probe("copy", x)
+    graph.capture_end()
+    graph.replay()
+    stream, event = paddle.device.Stream(), paddle.device.Event()
+    event.record(stream)
+    globals()["alive"] = (x, y, graph, stream, event)
+    # Paddle's own exit handler drops the device, and a graph destroyed after that aborts.
+    atexit.register(graph.reset)
 
 
 def compute_on_the_cpu():

@@ -1,0 +1,1 @@
+"""How the native libraries are compiled. setup.py and check_rocm.py share it."""

@@ -75,13 +75,12 @@ def main() -> int:
     with ThreadPoolExecutor(1) as pool:
         host_side = pool.submit(check_host_side, tools)
         compiled = host.in_parallel(lambda arch: compile_kernels(tools, arch, arguments.out), archs)
-    kernels = dict(zip(archs, compiled, strict=True))
+    kernels, cases = dict(zip(archs, compiled, strict=True)), host_side.result()
 
     failures: list[str] = []
     for arch in archs:
         print_kernels(arch, kernels[arch])
         failures += rules.check_target(arch, kernels[arch])
-    cases = host_side.result()
     print_launches(cases)
     for case, queued in cases.items():
         failures += rules.check_launches(case, queued, kernels.get(launches.ARCH, []))

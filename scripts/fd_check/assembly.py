@@ -93,8 +93,8 @@ def innermost_loop(code: Sequence[Instruction], index: int) -> list[int]:
 
     loop: set[int] = set()
     within = set(forward)
-    while cycle := reached_from(index, forward, within) & reached_from(index, backward, within):
-        loop = cycle
+    while index in (ahead := reached_from(index, forward, within)):
+        loop = ahead & reached_from(index, backward, within)
         # Without its entry a loop falls apart into the loops nested in it.
         entries = [each for each in loop if not loop.issuperset(backward[each])]
         within = loop - {min(entries or loop)}

@@ -27,27 +27,29 @@ class BuildLibraries(build_ext):
         wanted = {}
         if choice := hip.choose_build():
             # First, because it takes longest.
-            wanted[GPU_KERNELS] = libraries.gpu_kernels(*choice)
+            wanted = {GPU_KERNELS: libraries.gpu_kernels(*choice), PLUGIN: libraries.plugin()}
         else:
-            self.drop_gpu_kernels()
-        wanted |= {OPS: libraries.ops(), PLUGIN: libraries.plugin()}
+            # The plugin alone would make Paddle default to a GPU on which no op runs.
+            self.drop(GPU_KERNELS)
+            self.drop(PLUGIN)
+        wanted[OPS] = libraries.ops()
         built = {self.path_under(self.build_lib, name): each for name, each in wanted.items()}
         libraries.build(built, Path(self.build_temp))
 
         if self.inplace:
             for name in wanted:
                 self.copy_under(".", name)
-        if self.editable_mode:
+        if self.editable_mode and choice:
             # Paddle does not look along sys.path, so even an editable install needs a real file.
             # By now setuptools has pointed this command at the editable wheel's contents.
             install = self.distribution.get_command_obj("install")
             self.copy_under(str(install.install_platlib), PLUGIN)
 
-    def drop_gpu_kernels(self) -> None:
-        """An earlier build's kernels would be shipped, and need not match today's ops."""
-        self.extensions = [each for each in self.extensions if each.name != GPU_KERNELS]
+    def drop(self, name: str) -> None:
+        """An earlier build's library would be shipped, and need not match today's ops."""
+        self.extensions = [each for each in self.extensions if each.name != name]
         for root in [self.build_lib, "."] if self.inplace else [self.build_lib]:
-            self.path_under(root, GPU_KERNELS).unlink(missing_ok=True)
+            self.path_under(root, name).unlink(missing_ok=True)
 
     def path_under(self, root: str, name: str) -> Path:
         return Path(root, self.get_ext_filename(name))

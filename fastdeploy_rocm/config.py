@@ -1,5 +1,6 @@
 """The engine's settings: the one definition behind keywords, flags and YAML files."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BeforeValidator, Field
 
-from fastdeploy_rocm.validation import Integer, Settings, refuse_unknown
+from fastdeploy_rocm.validation import Integer, Real, Settings, refuse_unknown
 
 MAX_YAML_BYTES = 1 << 16
 
@@ -17,6 +18,29 @@ def _path_to_text(value: object) -> object:
 
 
 NameOrPath = Annotated[str, Field(min_length=1), BeforeValidator(_path_to_text)]
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _upper(value: object) -> object:
+    return value.strip().upper() if isinstance(value, str) else value
+
+
+def _from_json(value: object) -> object:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (json.JSONDecodeError, RecursionError):
+        raise ValueError('expected a JSON object, such as {"cudagraph_mode": "NONE"}') from None
+
+
+class CompilationConfig(Settings):
+    cudagraph_mode: Annotated[
+        Literal["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"],
+        BeforeValidator(_upper),
+    ] = "FULL_DECODE_ONLY"
+    """vLLM's names. All but NONE mean the same: whole decode steps replay as graphs."""
 
 
 class EngineConfig(Settings):
@@ -35,6 +59,12 @@ class EngineConfig(Settings):
     dtype: Literal["auto", "bfloat16"] = "auto"
     """Both mean bfloat16: fp16 and fp32 checkpoints are converted."""
 
+    device: Annotated[Literal["auto", "cpu", "rocm"], BeforeValidator(_lower)] = "auto"
+    """cpu, rocm for an AMD GPU, or auto for a GPU if there is one."""
+
+    gpu_memory_utilization: Real = Field(default=0.9, gt=0, le=1)
+    """The share of a GPU's memory for weights, activations and KV cache."""
+
     max_model_len: Integer | None = Field(default=None, ge=2)
     """The most tokens of prompt and output together. Default: the model's, or what fits."""
 
@@ -48,7 +78,7 @@ class EngineConfig(Settings):
     """Tokens in a KV cache block. Multiples of 16 are fastest."""
 
     num_gpu_blocks_override: Integer | None = Field(default=None, ge=1)
-    """KV cache blocks. Default: what the sequences can use, within half of free memory."""
+    """KV cache blocks. Default: by gpu_memory_utilization, or within half of free host memory."""
 
     enable_prefix_caching: bool = True
     """Reuse the KV blocks of earlier prompts that begin alike."""
@@ -59,8 +89,16 @@ class EngineConfig(Settings):
     enforce_eager: bool = False
     """Run each decode step through Python instead of replaying a recording of it."""
 
+    compilation_config: Annotated[CompilationConfig | None, BeforeValidator(_from_json)] = None
+    """JSON. {"cudagraph_mode": "NONE"} is the same as enforce_eager."""
+
     num_threads: Integer | None = Field(default=None, ge=1, le=1024)
     """CPU threads. Default: the cores that the process may use."""
+
+    @property
+    def uses_graphs(self) -> bool:
+        mode = self.compilation_config and self.compilation_config.cudagraph_mode
+        return not self.enforce_eager and mode != "NONE"
 
 
 class _SettingsLoader(yaml.SafeLoader):

@@ -17,7 +17,7 @@ def measure(n: int, k: int) -> None:
     values = rng.standard_normal((n, k), np.float32)
     plain = [ops.bf16_tensor(values) for _ in range(-(-TOTAL_BYTES // (2 * n * k)))]
     forms = {"packed": list(map(ops.pack_weight, plain)), "plain": plain}
-    machine = Machine()
+    machine = Machine(ops.cpu())
     seconds = {(form, m): float("inf") for form in forms for m in ROWS}
     for _ in range(5):
         machine.measure()

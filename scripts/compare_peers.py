@@ -87,7 +87,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    llm, machine = LLM(arguments.model, enable_prefix_caching=False), Machine()
+    llm = LLM(arguments.model, device="cpu", enable_prefix_caching=False)
+    machine = Machine(llm.runner.device)
     rates: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     best: dict[str, Phase] = {}
     for _ in range(arguments.rounds):

@@ -1,23 +1,37 @@
+import os
 import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
-from tiny import DATA, TINY_MODELS, write_byte_tokenizer
 
-from fastdeploy_rocm import LLM
-from fastdeploy_rocm.model_executor import ops
+# With FD_TEST_DEVICE=rocm, ops/ and rocm/ run on the GPU. Otherwise Paddle is kept from seeing one.
+ON_GPU = os.environ.get("FD_TEST_DEVICE") == "rocm"
+if not ON_GPU:
+    os.environ["CUSTOM_DEVICE_ROOT"] = ""
+    collect_ignore = ["rocm"]
+
+from tiny import DATA, TINY_MODELS, write_byte_tokenizer  # noqa: E402
+
+from fastdeploy_rocm import LLM  # noqa: E402
+from fastdeploy_rocm.model_executor import ops  # noqa: E402
 
 settings.register_profile(
     "seeded",
     derandomize=True,
     deadline=None,
-    max_examples=40,
+    max_examples=12 if ON_GPU else 40,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=ops.supported_isas())
+def pytest_runtest_setup(item):
+    assert ops.current_device().is_gpu == ON_GPU
+    if ON_GPU and item.get_closest_marker("cpu_only"):
+        pytest.skip("of the CPU alone")
+
+
+@pytest.fixture(params=ops.supported_isas()[: 1 if ON_GPU else None])
 def isa(request):
     """Runs the test on every instruction set that this CPU has."""
     before = ops.isa()

@@ -19,7 +19,7 @@ def normal(rng, *shape):
 
 
 def bf16(array):
-    return ops.bf16_tensor(np.array(array))
+    return ops.current_device().fetch(ops.bf16_tensor(np.array(array)))
 
 
 def tensor(values, dtype=np.float32):
@@ -30,9 +30,7 @@ def ints(values):
     return tensor(values, np.int32)
 
 
-def array(value):
-    data = value.numpy()
-    return data.view(ml_dtypes.bfloat16).astype(np.float32) if data.dtype == np.uint16 else data
+array = ops.to_array
 
 
 def linear(x, weight, bias=None):

@@ -162,7 +162,7 @@ def test_a_wheel_holds_the_libraries_of_its_own_build(project: Path) -> None:
 
     (staging,) = project.glob("build/bdist.*")
     shutil.copytree(next(project.glob("build/lib.*")), staging / "wheel")
-    assert set(libraries_in(run_hook(project, "build_wheel", "none"))) == {OPS, PLUGIN}
+    assert set(libraries_in(run_hook(project, "build_wheel", "none"))) == {OPS}
 
 
 def test_an_editable_install_has_the_plugin_and_no_stale_kernels(project: Path) -> None:

@@ -6,7 +6,7 @@ import pytest
 from fastdeploy_rocm import host
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.model_executor import ops
-from fastdeploy_rocm.worker.budget import CacheBudget, plan_cache
+from fastdeploy_rocm.worker.budget import CacheBudget, gpu_allowance, host_allowance, plan_cache
 
 GB = 10**9
 
@@ -49,7 +49,7 @@ def test_free_memory_follows_the_cgroup(tmp_path):
 
 def plan(free=10 * GB, **settings):
     config = EngineConfig(model="m", block_size=10, **settings)
-    return plan_cache(config, context=8000, weight_bytes=2 * GB, token_bytes=10**5, free_bytes=free)
+    return plan_cache(config, 8000, token_bytes=10**5, allowance=host_allowance(2 * GB, free))
 
 
 def test_the_cache_takes_at_most_half_of_what_is_left():
@@ -71,6 +71,16 @@ def test_the_cache_takes_at_most_half_of_what_is_left():
 def test_what_does_not_fit_is_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         plan(**settings)
+
+
+def test_a_gpus_cache_fills_its_share():
+    def blocks(free, utilization):
+        allowance = gpu_allowance(20 * GB, free * GB, 100 * GB, utilization)
+        return plan_cache(EngineConfig(model="m", block_size=10), 80, 10**5, allowance).num_blocks
+
+    assert (blocks(99, 0.9), blocks(99, 0.5), blocks(50, 0.9)) == (69_731, 29_731, 24_731)
+    with pytest.raises(ValueError, match=r"needs 20.27 GB.*gpu_memory_utilization=0.2"):
+        blocks(99, 0.2)
 
 
 def test_a_new_cache_is_not_touched():

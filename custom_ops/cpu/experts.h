@@ -69,8 +69,8 @@ FD_INLINE Floats silu(Floats x) { return x / (1.0f + exp(-maximum(x, splat(-88.0
 
 inline void expert_ffn(const ExpertFfnArgs& a) {
   const PicksByExpert sorted(a);
-  if (a.ids) experts_read += sorted.experts;
-  const Activations x(a.x, a.tokens, a.hidden), inner(sorted.picks.size(), a.width);
+  if (a.ids) __atomic_fetch_add(a.experts_read, sorted.experts, __ATOMIC_RELAXED);
+  const Activations x(a.x, a.tokens, a.hidden, a.hidden), inner(sorted.picks.size(), a.width);
 
   multiply_grouped(
       sorted, a.gate_up, 2 * round_up(a.width, kPanel), a.hidden,

@@ -76,10 +76,11 @@ class Activations {
   Activations(int64_t rows, int64_t k)
       : stride_(round_up(k, 32) + 64 / sizeof(Activation)), data_(rows * stride_) {}
 
-  Activations(const Bf16* x, int64_t rows, int64_t k) : Activations(rows, k) {
+  Activations(const Bf16* x, int64_t rows, int64_t k, int64_t stride) : Activations(rows, k) {
     parallel_for(rows, 16, [&](int64_t r) {
-      for_vectors(
-          k, [&](int64_t i, int lanes) { store_exact(row(r) + i, load(x + r * k + i, lanes)); });
+      for_vectors(k, [&](int64_t i, int lanes) {
+        store_exact(row(r) + i, load(x + r * stride + i, lanes));
+      });
     });
   }
 
@@ -166,7 +167,7 @@ inline void multiply_unpacked(const Activation* const* rows, int count, int64_t 
 
 inline void linear(const LinearArgs& a) {
   if (a.m == 0) return;
-  const Activations x(a.x, a.m, a.k);
+  const Activations x(a.x, a.m, a.k, a.x_stride);
   const PackedLayout layout(a.n, a.k);
   const int64_t blocks = layout.blocks, height = band_rows(a.m);
   parallel_for(ceil_div(a.m, height) * blocks, [&](int64_t task) {
@@ -189,7 +190,10 @@ inline void linear(const LinearArgs& a) {
       for (int r = 0; r < count; ++r) {
         for_vectors(outputs, [&](int64_t i, int lanes) {
           Floats value = load(sums + r * kBlock + i) * a.scale;
-          if (a.bias) value += load(a.bias + column + i, lanes);
+          if (a.bias) {
+            value += a.fp32_bias ? load(static_cast<const float*>(a.bias) + column + i, lanes)
+                                 : load(static_cast<const Bf16*>(a.bias) + column + i, lanes);
+          }
           store(out + (first + r) * a.n + column + i, value, lanes);
         });
       }

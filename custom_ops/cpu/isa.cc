@@ -36,8 +36,6 @@ const std::vector<const Kernels*>& supported_kernels() {
   return supported;
 }
 
-std::atomic<int64_t> experts_read{0};
-
 static std::atomic<const Kernels*> selected{nullptr};
 
 const Kernels& kernels() {

@@ -18,6 +18,8 @@ FD_INLINE Bf16* key_page(const KvCache& cache, int64_t slot, int64_t head) {
   return cache.data + (slot / kPanel * cache.kv_heads + head) * 2 * page_size(cache);
 }
 
+// As the tile routine reads them: keys as [dim / 2][slot][2], values as
+// [dim / 16][slot / 2][16][2].
 FD_INLINE size_t key_offset(size_t slot, size_t dim) {
   return dim / 2 * kLine + slot % kPanel * 2 + dim % 2;
 }

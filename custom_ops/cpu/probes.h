@@ -12,7 +12,8 @@ FD_INLINE void keep(Floats value) {
   (void)sink;
 }
 
-inline double spin_arithmetic(int64_t rounds) {
+inline void spin_arithmetic(const SpinArgs& a) {
+  const int64_t rounds = a.rounds;
   const int tasks = 64 * num_threads();
   parallel_for(tasks, [&](int64_t task) {
     const Floats factor = splat(1.0f / (2 + task));
@@ -31,15 +32,14 @@ inline double spin_arithmetic(int64_t rounds) {
     for (Floats sum : sums) keep(sum);
   });
   const int products = kLanes * sizeof(float) / sizeof(Activation);
-  return 2.0 * products * kAccumulators * rounds * tasks;
+  *a.operations = 2.0 * products * kAccumulators * rounds * tasks;
 }
 
-// `bytes` is a multiple of 1 MiB. Each thread reads `streams` sequences at once, a power of two.
-inline void read_memory(const void* data, int64_t bytes, int streams) {
+inline void read_memory(const ReadArgs& a) {
   constexpr int64_t kTask = (1 << 20) / sizeof(float), kStep = 4 * kLanes;
-  parallel_for(bytes / sizeof(float) / kTask, [&](int64_t task) {
-    const float* begin = static_cast<const float*>(data) + task * kTask;
-    const int64_t length = kTask / streams;
+  parallel_for(a.bytes / sizeof(float) / kTask, [&](int64_t task) {
+    const float* begin = static_cast<const float*>(a.data) + task * kTask;
+    const int64_t length = kTask / a.streams;
     Words sums[4] = {};
     for (int64_t i = 0; i < length; i += kStep) {
       for (const float* at = begin + i; at < begin + kTask; at += length) {

@@ -1,27 +1,14 @@
 // Sampling without a sort. Its random numbers depend on the seed and the position alone.
 #pragma once
 
+#include "common/sampling.h"
 #include "vocabulary.h"
 
 namespace fd::FD_ISA {
 
-// SplitMix64's output function.
-inline uint64_t scramble(uint64_t x) {
-  x += 0x9e3779b97f4a7c15;
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-  x = (x ^ x >> 27) * 0x94d049bb133111eb;
-  return x ^ x >> 31;
-}
-
-inline double uniform(uint64_t seed, uint64_t position, uint64_t attempt) {
-  return (scramble(scramble(scramble(seed) + position) + attempt) >> 11) * 0x1p-53;
-}
-
 inline void penalize(const VocabularyRow& row, const SampleArgs& a, const SampleReals& reals,
                      const SampleIntegers& lists) {
-  require(0 <= lists.prompt && lists.prompt <= lists.output && lists.output <= lists.banned &&
-              lists.banned <= lists.end && lists.end <= a.lists_size,
-          "sample: a row's id lists are out of range");
+  require(lists_fit(lists, a.lists_size), "sample: a row's id lists are out of range");
   for (int64_t i = lists.prompt; i < lists.end; ++i) {
     require(a.lists[i] >= 0 && a.lists[i] < a.vocab,
             "sample: a token id is outside the vocabulary");
@@ -34,10 +21,7 @@ inline void penalize(const VocabularyRow& row, const SampleArgs& a, const Sample
     const int32_t id = a.lists[i], count = seen[id] - 1;
     if (count < 0) continue;
     seen[id] = 0;
-    float logit =
-        row[id] > 0 ? row[id] / reals.repetition_penalty : row[id] * reals.repetition_penalty;
-    if (count > 0) logit -= reals.presence_penalty + reals.frequency_penalty * count;
-    row[id] = std::min(logit, std::numeric_limits<float>::max());
+    row[id] = penalized(row[id], count, reals);
   }
   for (int64_t i = lists.banned; i < lists.end; ++i) row[a.lists[i]] = -kInfinity;
 }
@@ -98,8 +82,7 @@ inline int32_t sample_row(const SampleArgs& a, int64_t r) {
   const int32_t best = row.best();
   const float top = row[best], coldness = 1 / reals.temperature;
   if (!std::isfinite(top)) return -1;
-  if (!(coldness > 0 && coldness < kInfinity) || !(reals.top_p > 0) || integers.top_k == 1)
-    return best;
+  if (is_greedy(reals, integers)) return best;
 
   if (integers.top_k > 0 && integers.top_k < a.vocab) {
     const int32_t last = row.best(integers.top_k).back();

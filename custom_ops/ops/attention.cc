@@ -9,57 +9,61 @@ void require_head_dim(int64_t head_dim) {
           "head_dim must be even and at most 256");
 }
 
-KvCache checked_cache(const Tensor& cache, int64_t heads, int64_t head_dim) {
+KvCache checked_cache(const Op& op, const Tensor& cache, int64_t heads, int64_t head_dim) {
   require_head_dim(head_dim);
   const int64_t groups = size(cache, 0), kv_heads = size(cache, 1);
   require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0,
           "the query heads must be a multiple of the KV heads");
-  return {data<Bf16>(cache, "cache", {groups, kv_heads, 2, kPanel * round_up(head_dim, kPanel)}),
+  return {op.data<Bf16>(cache, "cache", {groups, kv_heads, 2, kPanel * round_up(head_dim, kPanel)}),
           groups, kv_heads, head_dim};
 }
 
-Tensors new_kv_cache(const Tensor& /*like*/, int64_t slots, int64_t kv_heads, int64_t head_dim) {
+Tensors new_kv_cache(const Tensor& like, int64_t slots, int64_t kv_heads, int64_t head_dim) {
+  const Op op(like);
   require_head_dim(head_dim);
-  return {new_zeros(DataType::BFLOAT16,
-                    {ceil_div(slots, kPanel), kv_heads, 2, kPanel * round_up(head_dim, kPanel)})};
+  return {op.zeros(DataType::BFLOAT16,
+                   {ceil_div(slots, kPanel), kv_heads, 2, kPanel * round_up(head_dim, kPanel)})};
 }
 
 Tensors rotary_table(const Tensor& positions, const Tensor& frequencies) {
+  const Op op(positions);
   const int64_t tokens = size(positions, 0), half = size(frequencies, 0);
-  const Output<float> table({tokens, 2 * half});
-  launch(&Kernels::rotary_table,
-         {data<int32_t>(positions, "positions", {tokens}),
-          data<float>(frequencies, "frequencies", {half}), table.data, tokens, half});
+  const auto table = op.output<float>({tokens, 2 * half});
+  op.launch(&Kernels::rotary_table,
+            {op.data<int32_t>(positions, "positions", {tokens}),
+             op.data<float>(frequencies, "frequencies", {half}), table.data, tokens, half});
   return {table.tensor};
 }
 
 void rotary_cache(const Tensor& qkv, const Tensor& table, const Tensor& slots, Tensor& cache,
                   int64_t heads, Tensor* queries, Tensor* /*cache_out*/) {
+  const Op op(qkv);
   const int64_t tokens = size(qkv, 0), head_dim = size(table, 1);
-  const KvCache kv = checked_cache(cache, heads, head_dim);
-  const Output<Bf16> out({tokens, heads, head_dim});
-  launch(&Kernels::rotary_cache,
-         {data<float>(qkv, "qkv", {tokens, (heads + 2 * kv.kv_heads) * head_dim}),
-          data<float>(table, "table", {tokens, head_dim}), data<int32_t>(slots, "slots", {tokens}),
-          out.data, kv, tokens, heads});
+  const KvCache kv = checked_cache(op, cache, heads, head_dim);
+  const auto out = op.output<Bf16>({tokens, heads, head_dim});
+  op.launch(&Kernels::rotary_cache,
+            {op.data<float>(qkv, "qkv", {tokens, (heads + 2 * kv.kv_heads) * head_dim}),
+             op.data<float>(table, "table", {tokens, head_dim}),
+             op.data<int32_t>(slots, "slots", {tokens}), out.data, kv, tokens, heads});
   queries->set_impl(out.tensor.impl());
 }
 
 Tensors attention(const Tensor& queries, const Tensor& cache, const Tensor& positions,
                   const Tensor& query_starts, const Tensor& table_starts, const Tensor& block_ids,
                   int64_t block_size, float scale) {
+  const Op op(queries);
   const int64_t tokens = size(queries, 0), heads = size(queries, 1), head_dim = size(queries, 2);
   const int64_t bounds = size(query_starts, 0), table_size = size(block_ids, 0);
   require(bounds > 0 && block_size > 0 && scale > 0,
           "attention needs sequence starts, a block size and a positive scale");
-  const Output<Bf16> out({tokens, heads * head_dim});
-  launch(&Kernels::attention, {data<Bf16>(queries, "queries", {tokens, heads, head_dim}),
-                               data<int32_t>(positions, "positions", {tokens}),
-                               data<int32_t>(query_starts, "query_starts", {bounds}),
-                               data<int32_t>(table_starts, "table_starts", {bounds}),
-                               data<int32_t>(block_ids, "block_ids", {table_size}), out.data,
-                               checked_cache(cache, heads, head_dim), tokens, heads, bounds - 1,
-                               table_size, block_size, scale});
+  const auto out = op.output<Bf16>({tokens, heads * head_dim});
+  op.launch(&Kernels::attention, {op.data<Bf16>(queries, "queries", {tokens, heads, head_dim}),
+                                  op.data<int32_t>(positions, "positions", {tokens}),
+                                  op.data<int32_t>(query_starts, "query_starts", {bounds}),
+                                  op.data<int32_t>(table_starts, "table_starts", {bounds}),
+                                  op.data<int32_t>(block_ids, "block_ids", {table_size}), out.data,
+                                  checked_cache(op, cache, heads, head_dim), tokens, heads,
+                                  bounds - 1, table_size, block_size, scale});
   return {out.tensor};
 }
 

@@ -4,6 +4,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/thread_pool.h"
+#include "gpu.h"
 #include "graph.h"
 
 #define FD_EXPORT extern "C" __attribute__((visibility("default")))
@@ -46,16 +47,25 @@ FD_EXPORT void fd_graphs_end() { fd::recording = nullptr; }
 
 FD_EXPORT const char* fd_graphs_replay(const fd::GraphSet* set, size_t index) {
   return error_of([&] {
-    for (const auto& call : set->graphs.at(index)) call();
+    for (const auto& call : set->graphs.at(index)) call({});
   });
 }
 
-FD_EXPORT int64_t fd_experts_read() { return fd::experts_read; }
+FD_EXPORT void fd_set_gpu_library(const char* path) { fd::set_gpu_library(path); }
 
-FD_EXPORT const char* fd_spin_arithmetic(int64_t rounds, double* operations) {
-  return error_of([&] { *operations = fd::kernels().spin_arithmetic(rounds); });
-}
+// Null if there is a HIP runtime.
+FD_EXPORT const char* fd_hip_fault() { return fd::hip::api() ? nullptr : fd::hip::load_error(); }
 
-FD_EXPORT const char* fd_read_memory(const void* data, int64_t bytes, int streams) {
-  return error_of([&] { fd::kernels().read_memory(data, bytes, streams); });
+struct GpuFacts {
+  const char *name, *arch;
+  int64_t wave, compute_units;
+  size_t free_bytes, total_bytes;
+};
+
+FD_EXPORT const char* fd_gpu_facts(int device, GpuFacts* facts) {
+  return error_of([&] {
+    const fd::Gpu& gpu = fd::use_gpu(device);
+    *facts = {gpu.name.c_str(), gpu.arch.c_str(), gpu.wave, gpu.compute_units, 0, 0};
+    fd::check(fd::hip::api()->hipMemGetInfo(&facts->free_bytes, &facts->total_bytes));
+  });
 }

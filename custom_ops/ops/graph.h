@@ -1,4 +1,4 @@
-// Records a sequence of kernel calls, so that a decode step can be repeated without its Python.
+// Records a sequence of CPU kernel calls, so that a decode step can be repeated without its Python.
 #pragma once
 
 #include <functional>
@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "common/kernels.h"
 #include "cpu/buffers.h"
 
 namespace fd {
@@ -16,7 +17,7 @@ namespace fd {
 struct GraphSet {
   std::shared_ptr<BufferPool> pool =
       std::make_shared<BufferPool>(std::numeric_limits<size_t>::max());
-  std::vector<std::vector<std::function<void()>>> graphs;
+  std::vector<std::vector<std::function<void(const Queue&)>>> graphs;
 };
 
 // The set whose last graph this thread is recording, if any.

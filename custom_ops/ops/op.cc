@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "graph.h"
 #include "paddle/common/enforce.h"
+#include "paddle/phi/api/include/api.h"
 #include "paddle/phi/core/dense_tensor.h"
 
 namespace fd {
@@ -12,17 +14,6 @@ namespace {
 // Paddle turns only its own exception into the matching Python one.
 [[noreturn]] void raise(common::ErrorCode code, const std::string& message) {
   throw common::enforce::EnforceNotMet(common::ErrorSummary(code, message), "fastdeploy_rocm", 0);
-}
-
-template <class Call>
-auto translating_errors(const Call& call) {
-  try {
-    return call();
-  } catch (const std::invalid_argument& error) {
-    raise(common::ErrorCode::INVALID_ARGUMENT, error.what());
-  } catch (const std::bad_alloc&) {
-    raise(common::ErrorCode::RESOURCE_EXHAUSTED, "out of memory");
-  }
 }
 
 class BufferAllocation : public phi::Allocation {
@@ -34,18 +25,14 @@ class BufferAllocation : public phi::Allocation {
   Buffer buffer_;
 };
 
-template <class Allocate>
-Tensor new_tensor(DataType dtype, const Shape& shape, const Allocate& allocate) {
-  return translating_errors([&] {
-    int64_t bytes = phi::SizeOf(dtype);
-    for (int64_t length : shape) {
-      require(length >= 0, "a tensor's shape is negative");
-      if (__builtin_mul_overflow(bytes, length, &bytes)) throw std::bad_alloc();
-    }
-    const auto holder = std::make_shared<BufferAllocation>(allocate(bytes), bytes);
-    return Tensor(std::make_shared<phi::DenseTensor>(
-        holder, phi::DenseTensorMeta(dtype, common::make_ddim(shape))));
-  });
+int64_t bytes_of(DataType dtype, const Shape& shape) {
+  int64_t bytes = phi::SizeOf(dtype);
+  for (int64_t length : shape) {
+    require(length >= 0, "a tensor's shape is negative");
+    if (__builtin_mul_overflow(bytes, length, &bytes))
+      raise(common::ErrorCode::RESOURCE_EXHAUSTED, "out of memory");
+  }
+  return bytes;
 }
 
 template <class Lengths>
@@ -54,6 +41,11 @@ std::string describe(DataType dtype, const Lengths& shape) {
   for (int64_t length : shape)
     text += (text.empty() ? "" : ", ") + (length == kAny ? "*" : std::to_string(length));
   return phi::DataTypeToString(dtype) + " [" + text + "]";
+}
+
+std::string describe(const phi::Place& place) {
+  if (place.GetType() == phi::AllocationType::CPU) return "cpu";
+  return place.GetDeviceType() + ":" + std::to_string(place.GetDeviceId());
 }
 
 }  // namespace
@@ -68,13 +60,45 @@ int64_t size(const Tensor& tensor, int axis) {
   return dims[axis < 0 ? axis + dims.size() : axis];
 }
 
-void* address(const Tensor& tensor) {
-  require(tensor.is_cpu(), "an input is not on the CPU");
-  return tensor.numel() ? const_cast<void*>(tensor.data()) : nullptr;
+void translating_errors(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const std::invalid_argument& error) {
+    raise(common::ErrorCode::INVALID_ARGUMENT, error.what());
+  } catch (const std::bad_alloc&) {
+    raise(common::ErrorCode::RESOURCE_EXHAUSTED, "out of memory");
+  } catch (const std::runtime_error& error) {
+    raise(common::ErrorCode::EXTERNAL, error.what());
+  }
 }
 
-void* checked_address(const Tensor& tensor, const char* name, DataType dtype,
-                      std::initializer_list<int64_t> shape) {
+Tensor host_tensor(Buffer owner, DataType dtype, const Shape& shape) {
+  const auto holder = std::make_shared<BufferAllocation>(std::move(owner), bytes_of(dtype, shape));
+  return Tensor(std::make_shared<phi::DenseTensor>(
+      holder, phi::DenseTensorMeta(dtype, common::make_ddim(shape))));
+}
+
+Op::Op(const Tensor& first) : place_(first.place()) {
+  if (first.is_cpu()) return;
+  require(first.is_custom_device() && place_.GetDeviceType() == "rocm",
+          "an input is neither on the CPU nor on a rocm device");
+  translating_errors([&] { gpu_ = &use_gpu(place_.GetDeviceId()); });
+  stream_ = first.stream();
+}
+
+void* Op::address(const Tensor& tensor) const {
+  if (!tensor.numel()) return nullptr;
+  if (gpu_ ? tensor.place() != place_ : !tensor.is_cpu()) {
+    raise(common::ErrorCode::INVALID_ARGUMENT,
+          "the inputs are on different devices: " + describe(place_) + " and " +
+              describe(tensor.place()));
+  }
+  return const_cast<void*>(tensor.data());
+}
+
+void* Op::checked_address(const Tensor& tensor, const char* name, DataType dtype,
+                          std::initializer_list<int64_t> shape) const {
+  void* elements = address(tensor);
   const common::DDim& dims = tensor.dims();
   const auto matches = [](int64_t wanted, int64_t found) {
     return wanted == kAny || wanted == found;
@@ -85,21 +109,40 @@ void* checked_address(const Tensor& tensor, const char* name, DataType dtype,
                                                    describe(dtype, shape) + ", not " +
                                                    describe(tensor.dtype(), tensor.shape()));
   }
-  return address(tensor);
+  return elements;
 }
 
-Tensor new_output(DataType dtype, const Shape& shape) {
-  BufferPool& pool = recording ? *recording->pool : shared_pool();
-  return new_tensor(dtype, shape, [&](size_t bytes) { return pool.allocate(bytes); });
+Tensor Op::empty(DataType dtype, const Shape& shape) const {
+  const int64_t bytes = bytes_of(dtype, shape);
+  if (gpu_) return paddle::experimental::empty(shape, dtype, place_);
+  Buffer buffer;
+  translating_errors(
+      [&] { buffer = (recording ? *recording->pool : shared_pool()).allocate(bytes); });
+  return host_tensor(std::move(buffer), dtype, shape);
 }
 
-Tensor new_zeros(DataType dtype, const Shape& shape) {
-  return new_tensor(dtype, shape, allocate_zeros);
+Tensor Op::zeros(DataType dtype, const Shape& shape) const {
+  const int64_t bytes = bytes_of(dtype, shape);
+  Tensor tensor;
+  translating_errors([&] {
+    tensor = gpu_ ? empty(dtype, shape) : host_tensor(allocate_zeros(bytes), dtype, shape);
+    if (gpu_ && bytes) check(hip::api()->hipMemsetAsync(address(tensor), 0, bytes, stream_));
+  });
+  return tensor;
 }
 
-void run(std::function<void()> call) {
-  translating_errors(call);
-  if (recording) recording->graphs.back().push_back(std::move(call));
+void Op::run(std::function<void(const Queue&)> call) const {
+  Queue queue;
+  // Paddle hands a freed block only to later work on the same stream.
+  Tensors scratch;
+  if (gpu_) {
+    queue = {stream_, gpu_->wave, gpu_->compute_units, [&](size_t bytes) {
+               return address(
+                   scratch.emplace_back(empty(DataType::UINT8, {static_cast<int64_t>(bytes)})));
+             }};
+  }
+  translating_errors([&] { call(queue); });
+  if (recording && !gpu_) recording->graphs.back().push_back(std::move(call));
 }
 
 }  // namespace fd

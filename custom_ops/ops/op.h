@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cpu/kernels.h"
-#include "graph.h"
+#include "gpu.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 
 namespace fd {
@@ -35,41 +35,70 @@ void require(bool condition, const char* message);
 // The length of an axis, counted from the end if negative.
 int64_t size(const Tensor& tensor, int axis);
 
-void* address(const Tensor& tensor);
-void* checked_address(const Tensor& tensor, const char* name, DataType dtype,
-                      std::initializer_list<int64_t> shape);
+// Makes the call, and raises what it throws as the matching Python exception.
+void translating_errors(const std::function<void()>& call);
 
-// An input's elements, after checking its device, dtype and shape.
-template <class T>
-T* data(const Tensor& tensor, const char* name, std::initializer_list<int64_t> shape) {
-  return static_cast<T*>(checked_address(tensor, name, kDataType<T>, shape));
-}
-
-template <class T>
-T* data(const OptionalTensor& tensor, const char* name, std::initializer_list<int64_t> shape) {
-  return tensor ? data<T>(*tensor, name, shape) : nullptr;
-}
-
-// An uninitialised tensor for an op's result.
-Tensor new_output(DataType dtype, const Shape& shape);
-
-// A long-lived tensor of zeros that takes memory only as it is written.
-Tensor new_zeros(DataType dtype, const Shape& shape);
+// A CPU tensor over memory that lives as long as `owner`.
+Tensor host_tensor(std::shared_ptr<void> owner, DataType dtype, const Shape& shape);
 
 template <class T>
 struct Output {
-  explicit Output(const Shape& shape)
-      : tensor(new_output(kDataType<T>, shape)), data(static_cast<T*>(address(tensor))) {}
   Tensor tensor;
   T* data;
 };
 
-// Runs the call, and adds it to the graph being recorded.
-void run(std::function<void()> call);
+// One call of an op, on the device of its first input. An op that only allocates takes any tensor
+// on that device as `like`.
+class Op {
+ public:
+  explicit Op(const Tensor& first);
 
-template <class Args>
-void launch(void (*Kernels::*kernel)(const Args&), const Args& args) {
-  run([function = kernels().*kernel, args] { function(args); });
-}
+  // Null on the CPU.
+  const Gpu* gpu() const { return gpu_; }
+  void* stream() const { return stream_; }
+
+  // An input's elements, after checking its device.
+  void* address(const Tensor& tensor) const;
+
+  // The same, after checking its dtype and shape too.
+  template <class T>
+  T* data(const Tensor& tensor, const char* name, std::initializer_list<int64_t> shape) const {
+    return static_cast<T*>(checked_address(tensor, name, kDataType<T>, shape));
+  }
+
+  template <class T>
+  T* data(const OptionalTensor& tensor, const char* name,
+          std::initializer_list<int64_t> shape) const {
+    return tensor ? data<T>(*tensor, name, shape) : nullptr;
+  }
+
+  // An uninitialised tensor for a result.
+  Tensor empty(DataType dtype, const Shape& shape) const;
+
+  template <class T>
+  Output<T> output(const Shape& shape) const {
+    Tensor tensor = empty(kDataType<T>, shape);
+    return {tensor, static_cast<T*>(address(tensor))};
+  }
+
+  // A long-lived tensor. On the CPU it takes memory only as it is written.
+  Tensor zeros(DataType dtype, const Shape& shape) const;
+
+  template <class Args>
+  void launch(Kernel<Args> Kernels::* kernel, const Args& args) const {
+    run([function = (gpu_ ? gpu_->kernels : &kernels())->*kernel, args](const Queue& queue) {
+      function(args, queue);
+    });
+  }
+
+ private:
+  void* checked_address(const Tensor& tensor, const char* name, DataType dtype,
+                        std::initializer_list<int64_t> shape) const;
+  void run(std::function<void(const Queue&)> call) const;
+
+  phi::Place place_;
+  const Gpu* gpu_ = nullptr;
+  void* stream_ = nullptr;
+};
 
 }  // namespace fd

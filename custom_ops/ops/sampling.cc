@@ -6,27 +6,29 @@ namespace {
 
 Tensors sample(const Tensor& logits, const Tensor& reals, const Tensor& integers,
                const Tensor& lists) {
+  const Op op(logits);
   const int64_t rows = size(logits, 0), vocab = size(logits, 1), lists_size = size(lists, 0);
   require(vocab > 0, "the vocabulary is empty");
-  const Output<int32_t> ids({rows});
-  launch(&Kernels::sample,
-         {data<float>(logits, "logits", {rows, vocab}),
-          reinterpret_cast<SampleReals*>(
-              data<float>(reals, "reals", {rows, sizeof(SampleReals) / sizeof(float)})),
-          reinterpret_cast<SampleIntegers*>(data<int64_t>(
-              integers, "integers", {rows, sizeof(SampleIntegers) / sizeof(int64_t)})),
-          data<int32_t>(lists, "lists", {lists_size}), ids.data, rows, vocab, lists_size});
+  const auto ids = op.output<int32_t>({rows});
+  op.launch(&Kernels::sample,
+            {op.data<float>(logits, "logits", {rows, vocab}),
+             reinterpret_cast<SampleReals*>(
+                 op.data<float>(reals, "reals", {rows, sizeof(SampleReals) / sizeof(float)})),
+             reinterpret_cast<SampleIntegers*>(op.data<int64_t>(
+                 integers, "integers", {rows, sizeof(SampleIntegers) / sizeof(int64_t)})),
+             op.data<int32_t>(lists, "lists", {lists_size}), ids.data, rows, vocab, lists_size});
   return {ids.tensor};
 }
 
 Tensors logprobs(const Tensor& logits, const Tensor& chosen, int64_t top) {
+  const Op op(logits);
   const int64_t rows = size(logits, 0), vocab = size(logits, 1);
   require(top >= 0 && top <= vocab, "the number of top log-probabilities exceeds the vocabulary");
-  const Output<int32_t> ids({rows, 1 + top}), ranks({rows});
-  const Output<float> values({rows, 1 + top});
-  launch(&Kernels::logprobs,
-         {data<float>(logits, "logits", {rows, vocab}), data<int32_t>(chosen, "chosen", {rows}),
-          ids.data, values.data, ranks.data, rows, vocab, top});
+  const auto ids = op.output<int32_t>({rows, 1 + top}), ranks = op.output<int32_t>({rows});
+  const auto values = op.output<float>({rows, 1 + top});
+  op.launch(&Kernels::logprobs, {op.data<float>(logits, "logits", {rows, vocab}),
+                                 op.data<int32_t>(chosen, "chosen", {rows}), ids.data, values.data,
+                                 ranks.data, rows, vocab, top});
   return {ids.tensor, values.tensor, ranks.tensor};
 }
 

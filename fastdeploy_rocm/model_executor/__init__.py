@@ -15,18 +15,21 @@ PADDLE_VERSION = "3.3.1"
 @contextmanager
 def _undoing_side_effects() -> Iterator[None]:
     """Importing Paddle warns about build tools, turns on INFO logging for the whole program,
-    limits every later OpenMP library to one thread, and answers SIGTERM with a C++ stack."""
+    limits every later OpenMP library to one thread, answers SIGTERM with a C++ stack, and logs its
+    search for plugins."""
     root = logging.getLogger()
     level, handlers = root.level, list(root.handlers)
-    had_thread_limit = "OMP_NUM_THREADS" in os.environ
+    unset = {"OMP_NUM_THREADS", "GLOG_minloglevel"} - os.environ.keys()
+    if not any(name.startswith("GLOG_") for name in os.environ):
+        os.environ.update(GLOG_minloglevel="1")
     on_terminate = signal.getsignal(signal.SIGTERM)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
     root.setLevel(level)
     root.handlers[:] = handlers
-    if not had_thread_limit:
-        os.environ.pop("OMP_NUM_THREADS", None)
+    for name in unset:
+        os.environ.pop(name, None)
     if on_terminate is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_terminate)
 

@@ -1,14 +1,23 @@
-"""Divides free memory between the weights and the KV cache, before either is loaded."""
+"""Divides a device's memory between the weights and the KV cache, before either is loaded."""
 
 from dataclasses import dataclass
 
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.host import format_bytes
 
-# Activations and the tokenizer.
+# On the CPU: activations and the tokenizer. On a GPU: graphs, and attention's partial results.
 WORKING_BYTES = 256 << 20
 # Slots are indexed with 32 bits.
 MAX_SLOTS = 1 << 30
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The bytes that the KV cache may take, and the words for them in an error."""
+
+    size: int
+    origin: str
+    take_all: bool  # even beyond what running sequences can use: the rest caches prefixes
 
 
 @dataclass(frozen=True)
@@ -17,22 +26,41 @@ class CacheBudget:
     max_model_len: int
 
 
+def _left_over(model_bytes: int, limit: int, limit_is: str) -> int:
+    if model_bytes + WORKING_BYTES > limit:
+        raise ValueError(
+            f"too little memory: the model needs {format_bytes(model_bytes + WORKING_BYTES)}, "
+            f"and {format_bytes(limit)} {limit_is}"
+        )
+    return limit - model_bytes
+
+
+def host_allowance(weight_bytes: int, free_bytes: int) -> Allowance:
+    left = _left_over(weight_bytes, free_bytes, "is free")
+    return Allowance(left // 2, "half of the free memory is", take_all=False)
+
+
+def gpu_allowance(
+    model_bytes: int, free_bytes: int, total_bytes: int, utilization: float
+) -> Allowance:
+    """`model_bytes` counts weights and activations. `free_bytes` is from before they were made."""
+    share, setting = int(utilization * total_bytes), f"gpu_memory_utilization={utilization}"
+    # Where other programs hold much of the GPU, the share is of what they leave.
+    limit = share if share <= free_bytes - WORKING_BYTES else int(utilization * free_bytes)
+    left = _left_over(model_bytes, limit, f"of the GPU's is free within {setting}")
+    return Allowance(left - WORKING_BYTES, f"{setting} leaves", take_all=True)
+
+
 def plan_cache(
-    config: EngineConfig, context: int, weight_bytes: int, token_bytes: int, free_bytes: int
+    config: EngineConfig, context: int, token_bytes: int, allowance: Allowance
 ) -> CacheBudget:
-    """`context` is the model's own limit. The cache gets at most half of what the weights leave."""
+    """`context` is the model's own limit."""
     if config.max_model_len and config.max_model_len > context:
         raise ValueError(
             f"max_model_len is {config.max_model_len}, but the model's context is {context} tokens"
         )
-    if weight_bytes + WORKING_BYTES > free_bytes:
-        raise ValueError(
-            f"too little memory: the model needs {format_bytes(weight_bytes + WORKING_BYTES)}, "
-            f"and {format_bytes(free_bytes)} is free"
-        )
-
-    block_bytes, allowance = token_bytes * config.block_size, (free_bytes - weight_bytes) // 2
-    affordable = min(allowance // block_bytes, MAX_SLOTS // config.block_size)
+    block_bytes = token_bytes * config.block_size
+    affordable = min(allowance.size // block_bytes, MAX_SLOTS // config.block_size)
     per_sequence = -(-(config.max_model_len or context) // config.block_size)
     if config.num_gpu_blocks_override:
         setting, needed = "num_gpu_blocks_override", config.num_gpu_blocks_override
@@ -43,9 +71,10 @@ def plan_cache(
     if needed > affordable:
         raise ValueError(
             f"too little memory: {setting}={getattr(config, setting)} needs a KV cache of "
-            f"{format_bytes(needed * block_bytes)}, and half of the free memory is "
-            f"{format_bytes(allowance)}"
+            f"{format_bytes(needed * block_bytes)}, and {allowance.origin} "
+            f"{format_bytes(allowance.size)}"
         )
 
-    blocks = config.num_gpu_blocks_override or min(affordable, per_sequence * config.max_num_seqs)
+    useful = affordable if allowance.take_all else per_sequence * config.max_num_seqs
+    blocks = config.num_gpu_blocks_override or min(affordable, useful)
     return CacheBudget(blocks, config.max_model_len or min(context, blocks * config.block_size))

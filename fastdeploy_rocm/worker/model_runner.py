@@ -2,70 +2,82 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig
-from fastdeploy_rocm.host import format_bytes, free_memory, usable_cores
+from fastdeploy_rocm.host import format_bytes, usable_cores
 from fastdeploy_rocm.model_executor import ops
-from fastdeploy_rocm.model_executor.layers.batch import Batch
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
 from fastdeploy_rocm.model_executor.models import build_model
 
-from .budget import plan_cache
-from .sampler import Sampler
+from .budget import Allowance, gpu_allowance, host_allowance, plan_cache
+from .decode_graphs import DecodeGraphs
+from .sampler import Sampler, working_bytes
 from .staging import BatchBuilder
 from .step import Chunk, ChunkResult
-
-if TYPE_CHECKING:
-    from paddle import Tensor
-
-# Past this many sequences a step is so long that its Python no longer shows.
-MAX_GRAPH_SEQUENCES = 64
 
 
 class ModelRunner:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self.num_threads = config.num_threads or usable_cores()
         ops.set_num_threads(self.num_threads)
-        free = free_memory()
-        try:
-            self._load(config, checkpoint, free)
-        except MemoryError:
-            raise ValueError(
-                f"too little memory: '{checkpoint.name}' does not fit the {format_bytes(free)} free"
-            ) from None
-        self._graph_set = None if config.enforce_eager else ops.GraphSet()
-        self._graphs: dict[int, ops.Graph] = {}
+        self.device = device = ops.open_device(config.device)
+        with device.lock:
+            device.release_unused_memory()
+            free = device.free_memory()
+            try:
+                self._load(config, checkpoint, free)
+            except MemoryError:
+                raise ValueError(
+                    f"too little memory: '{checkpoint.name}' does not fit "
+                    f"the {format_bytes(free)} free"
+                ) from None
 
     def _load(self, config: EngineConfig, checkpoint: Checkpoint, free: int) -> None:
-        plan = LoadPlan()
-        self.model = build_model(checkpoint, plan)
-        context = self.model.config.max_position_embeddings
-        self.budget = plan_cache(
-            config, context, plan.weight_bytes, self.model.cache_bytes_per_token(), free
-        )
+        device, plan = self.device, LoadPlan(self.device)
+        self.model = model = build_model(checkpoint, plan)
+        tokens = config.max_num_batched_tokens
+        sequences = min(config.max_num_seqs, tokens)
+        if isinstance(device, ops.Gpu):
+            allowance = self._measure_allowance(device, config, sequences, free)
+        else:
+            allowance = host_allowance(plan.weight_bytes, free)
+        context = model.config.max_position_embeddings
+        self.budget = plan_cache(config, context, model.cache_bytes_per_token(), allowance)
         plan.run(checkpoint.weight_files(), self.num_threads)
 
-        self._caches = self.model.new_caches(self.budget.num_blocks * config.block_size)
-        tokens, length = config.max_num_batched_tokens, self.budget.max_model_len
-        sequences = min(config.max_num_seqs, tokens)
+        length, block_size = self.budget.max_model_len, config.block_size
+        self._caches = model.new_caches(self.budget.num_blocks * block_size)
         self._batches = BatchBuilder(
-            tokens, sequences, -(-length // config.block_size), config.block_size
+            device, tokens, sequences, -(-length // block_size), block_size
         )
-        self._sampler = Sampler(self.model.compute_logits, sequences, length)
+        self._sampler = Sampler(device, model.compute_logits, sequences, length)
+        self._graphs = None
+        if config.uses_graphs:
+            forward = partial(model.forward, caches=self._caches)
+            self._graphs = DecodeGraphs(device, forward, self._batches, sequences)
+
+    def _measure_allowance(
+        self, gpu: ops.Gpu, config: EngineConfig, sequences: int, free: int
+    ) -> Allowance:
+        """Runs the largest step on the empty weights, to see the memory that it leaves."""
+        tokens, before = config.max_num_batched_tokens, gpu.free_memory()
+        batches = BatchBuilder(gpu, tokens, 1, 1, 1)
+        self.model(batches.build([], padding=[tokens]), self.model.new_caches(1))
+        gpu.synchronize()
+        after = gpu.free_memory()
+        # Graphs keep activations of their own, for as many tokens as there are sequences.
+        graphs = (before - after) * sequences // tokens if config.uses_graphs else 0
+        sampling = working_bytes(sequences, self.model.config.vocab_size)
+        model_bytes = free - after + graphs + sampling
+        return gpu_allowance(model_bytes, free, gpu.total_memory, config.gpu_memory_utilization)
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         ops.set_num_threads(self.num_threads)  # the pool is shared with any other model
-        return self._sampler(self._forward(self._batches.build(chunks), len(chunks)), chunks)
-
-    def _forward(self, batch: Batch, sequences: int) -> "Tensor":
-        is_decode = batch.outputs is None and batch.token_ids.shape[0] == sequences
-        if self._graph_set is None or not is_decode or sequences > MAX_GRAPH_SEQUENCES:
-            return self.model(batch, self._caches)
-        if sequences in self._graphs:
-            return self._graphs[sequences].replay()
-        self._graphs[sequences] = self._graph_set.record(
-            partial(self.model.forward, batch, self._caches)
-        )
-        return self._graphs[sequences].output
+        with self.device.lock:
+            # A step that sampled nothing, or was interrupted, may still be reading its inputs.
+            self.device.synchronize()
+            hidden = self._graphs(chunks) if self._graphs else None
+            if hidden is None:
+                hidden = self.model(self._batches.build(chunks), self._caches)
+            return self._sampler(hidden, chunks)

@@ -17,19 +17,28 @@ if TYPE_CHECKING:
 SCORED_ROWS = 96
 
 
+def working_bytes(sequences: int, vocab: int) -> int:
+    """The logits of a step, and the copy to which penalties apply."""
+    return 2 * 4 * max(sequences, SCORED_ROWS) * vocab
+
+
 class Sampler:
     def __init__(
-        self, compute_logits: Callable[["Tensor"], "Tensor"], sequences: int, max_length: int
+        self,
+        device: ops.Device,
+        compute_logits: Callable[["Tensor"], "Tensor"],
+        sequences: int,
+        max_length: int,
     ) -> None:
         self._compute_logits = compute_logits
-        self._reals = Staging(sequences, 6, dtype=np.float32)
-        self._integers = Staging(sequences, 7, dtype=np.int64)
-        self._lists = Staging(sequences * (max_length + MAX_BANNED_IDS))
-        self._rows = Staging(max(sequences, SCORED_ROWS))
-        self._chosen = Staging(max(sequences, SCORED_ROWS))
+        self._reals = Staging(device, sequences, 6, dtype=np.float32)
+        self._integers = Staging(device, sequences, 7, dtype=np.int64)
+        self._lists = Staging(device, sequences * (max_length + MAX_BANNED_IDS))
+        self._rows = Staging(device, max(sequences, SCORED_ROWS))
+        self._chosen = Staging(device, max(sequences, SCORED_ROWS))
 
     def __call__(self, hidden: "Tensor", chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        """`hidden` has a row for each output of each chunk."""
+        """`hidden` has a row for each output of each chunk, and then perhaps padding."""
         results, rows, row = [], [], 0
         for chunk in chunks:
             results.append(ChunkResult(self._score_prompt(hidden, row, chunk)))

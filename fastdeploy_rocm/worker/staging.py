@@ -1,7 +1,6 @@
 """Turns a step's chunks into tensors that keep their addresses, as recorded graphs need."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -17,15 +16,14 @@ if TYPE_CHECKING:
 
 
 class Staging:
-    """An input buffer. Only the part that is written takes memory."""
+    """An input buffer. Before it is filled again, the host must have waited for the device."""
 
-    def __init__(self, *shape: int, dtype: type[np.generic] = np.int32) -> None:
-        self._array = array = np.zeros(shape, dtype)
-        self._first = lru_cache(256)(lambda rows: ops.share_array(array[:rows]))
+    def __init__(self, device: ops.Device, *shape: int, dtype: type[np.generic] = np.int32) -> None:
+        self._array, self._upload = device.input_buffer(shape, dtype)
 
     def put(self, rows: Sequence[Any]) -> "Tensor":
         self._array[: len(rows)] = rows
-        return self._first(len(rows))
+        return self._upload(len(rows), len(rows))
 
     def put_joined(self, lists: Sequence[Sequence[int]]) -> tuple["Tensor", list[int]]:
         """Returns the whole buffer, whose length never changes, and the bounds of the lists."""
@@ -33,12 +31,12 @@ class Staging:
         for start, values in zip(bounds, lists, strict=False):
             if values:
                 self._array[start : start + len(values)] = values
-        return self._first(len(self._array)), bounds
+        return self._upload(bounds[-1], len(self._array)), bounds
 
 
 class _QueryStaging:
-    def __init__(self, tokens: int, sequences: int) -> None:
-        self._positions, self._starts = Staging(tokens), Staging(sequences + 1)
+    def __init__(self, device: ops.Device, tokens: int, sequences: int) -> None:
+        self._positions, self._starts = Staging(device, tokens), Staging(device, sequences + 1)
 
     def put(self, spans: list[range]) -> Queries:
         return Queries(
@@ -49,16 +47,26 @@ class _QueryStaging:
 
 class BatchBuilder:
     def __init__(
-        self, tokens: int, sequences: int, blocks_per_sequence: int, block_size: int
+        self,
+        device: ops.Device,
+        tokens: int,
+        sequences: int,
+        blocks_per_sequence: int,
+        block_size: int,
     ) -> None:
         self._block_size = block_size
-        self._token_ids, self._slots, self._rows = (Staging(tokens) for _ in range(3))
-        self._queries, self._output_queries = (_QueryStaging(tokens, sequences) for _ in range(2))
-        self._table_starts = Staging(sequences + 1)
-        self._block_ids = Staging(sequences * blocks_per_sequence)
+        self._token_ids, self._slots, self._rows = (Staging(device, tokens) for _ in range(3))
+        self._queries, self._output_queries = (
+            _QueryStaging(device, tokens, sequences) for _ in range(2)
+        )
+        self._table_starts = Staging(device, sequences + 1)
+        self._block_ids = Staging(device, sequences * blocks_per_sequence)
 
-    def build(self, chunks: Sequence[Chunk]) -> Batch:
-        """The batch is valid until the next call."""
+    def build(self, chunks: Sequence[Chunk], padding: Sequence[int] = ()) -> Batch:
+        """The batch is valid until the next call.
+
+        For a GPU, `padding` adds sequences of these lengths that neither read nor write the cache.
+        """
         size = self._block_size
         token_ids: list[int] = []
         slots: list[int] = []
@@ -69,16 +77,22 @@ class BatchBuilder:
                 chunk.block_ids[p // size] * size + p % size for p in range(chunk.start, chunk.end)
             ]
             rows += range(len(slots) - (chunk.end - chunk.first_output), len(slots))
+        for length in padding:
+            rows += range(len(slots), len(slots) + length)
+            token_ids += [0] * length
+            slots += [-1] * length
+        padded = [range(length) for length in padding]
 
         outputs = None
         if len(rows) < len(slots):
             spans = [range(chunk.first_output, chunk.end) for chunk in chunks]
-            outputs = Outputs(self._rows.put(rows), self._output_queries.put(spans))
-        block_ids, bounds = self._block_ids.put_joined([chunk.block_ids for chunk in chunks])
+            outputs = Outputs(self._rows.put(rows), self._output_queries.put(spans + padded))
+        tables = [*(chunk.block_ids for chunk in chunks), *(() for _ in padding)]
+        block_ids, bounds = self._block_ids.put_joined(tables)
         return Batch(
             token_ids=self._token_ids.put(token_ids),
             slots=self._slots.put(slots),
-            queries=self._queries.put([range(chunk.start, chunk.end) for chunk in chunks]),
+            queries=self._queries.put([range(chunk.start, chunk.end) for chunk in chunks] + padded),
             outputs=outputs,
             table_starts=self._table_starts.put(bounds),
             block_ids=block_ids,

@@ -38,7 +38,7 @@ def attend(qkv, kv_heads, block_size, chunk, shuffle=True):
     return np.concatenate(outputs).reshape(length, heads, dim)
 
 
-@settings(max_examples=25)
+@settings(max_examples=settings.default.max_examples * 5 // 8)
 @given(
     st.integers(1, 70) | st.integers(250, 600),
     st.sampled_from([(1, 1), (2, 2), (3, 3), (1, 7)]),
@@ -75,6 +75,7 @@ def test_rotary_at_late_positions():
     assert_allclose(array(queries), expected, rtol=ref.BF16_STEP, atol=1e-6)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("position", "query_starts", "table_starts", "block", "message"),
     [
@@ -93,6 +94,7 @@ def test_indices_are_checked(position, query_starts, table_starts, block, messag
         )
 
 
+@pytest.mark.cpu_only
 def test_a_slot_outside_the_cache_is_refused():
     qkv, rotary = tensor(np.ones((1, 24))), tensor(np.ones((1, 8)))
     with pytest.raises(ValueError, match="slot"):

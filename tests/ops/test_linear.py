@@ -66,6 +66,7 @@ def test_r6_views_with_nan_around_them(rows, k):
     assert storage.is_contiguous()  # or Paddle would copy it on the way in
 
 
+@pytest.mark.cpu_only
 def test_r7_awkward_shapes_with_guard_bytes():
     for m, n, k, biased in product(range(1, 6), (1, 7, 8, 257), (7, 8, 200, 1032), (False, True)):
         x, weight, bias = normal(rng, m, k), normal(rng, n, k), normal(rng, n) if biased else None
@@ -81,6 +82,12 @@ def test_r7_awkward_shapes_with_guard_bytes():
         assert_product(result, x, weight, bias)
 
 
+@pytest.mark.parametrize("k", [4096, 5120, 7168, 8192])
+def test_r8_long_sums(k):
+    x, weight, bias = normal(rng, 1, k), normal(rng, 8, k), normal(rng, 8)
+    assert_product(ops.skinny_gemm(bf16(x), bf16(weight), bf16(bias)), x, weight, bias)
+
+
 def test_an_infinite_row_leaves_the_others_alone():
     x, weight = normal(rng, 4, 33), bf16(normal(rng, 20, 33))
     clean = array(ops.skinny_gemm(bf16(x), weight))
@@ -90,11 +97,12 @@ def test_an_infinite_row_leaves_the_others_alone():
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 3, 4), (2, 0, 4), (2, 3, 0)])
 def test_empty_shapes(m, n, k):
-    x, weight = paddle.zeros([m, k], "bfloat16"), paddle.zeros([n, k], "bfloat16")
+    x, weight = bf16(np.zeros((m, k))), bf16(np.zeros((n, k)))
     for form in (weight, ops.pack_weight(weight)):
-        assert_array_equal(array(ops.skinny_gemm(x, form, paddle.ones([n]))), np.ones((m, n)))
+        assert_array_equal(array(ops.skinny_gemm(x, form, tensor(np.ones(n)))), np.ones((m, n)))
 
 
+@pytest.mark.cpu_only
 def test_a_layers_parameter_is_a_weight():
     x, weight = normal(rng, 2, 8), normal(rng, 5, 8)
     parameter = paddle.create_parameter(
@@ -121,6 +129,11 @@ def test_embedding():
     assert_array_equal(
         array(ops.embedding(ints([69, 0, 17]), packed, 12.0)), table[[69, 0, 17]] * 12
     )
+
+
+@pytest.mark.cpu_only
+def test_a_token_outside_the_table_is_refused():
+    packed = ops.PackedWeight(70, 33)
     for outside in (-1, 70):
         with pytest.raises(ValueError, match="outside the vocabulary"):
             ops.embedding(ints([0, 1, 2, outside]), packed)

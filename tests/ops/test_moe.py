@@ -115,14 +115,19 @@ def test_combine_sums_in_pick_order():
 def test_r5_minus_one_is_no_expert():
     packed, *_ = random_experts(3, 24, 20)
     x, ids = bf16(normal(rng, 2, 24)), tensor([[2, -1], [-1, -1]], np.int64)
-    before = probes.experts_read()
+    before = probes.experts_read(ops.current_device())
     rows = ops.expert_ffn(x, ids, packed)
-    assert probes.experts_read() - before == 1
+    assert probes.experts_read(ops.current_device()) - before == 1
     assert array(rows)[0].any()
     assert not array(rows)[1:].any()
     combined = array(ops.moe_combine(rows, ids, tensor([[1, np.nan], [np.inf, 1]])))
     assert_array_equal(combined, array(rows)[:2])
     assert not array(ops.expert_ffn(x, tensor(np.full((2, 2), -1), np.int64), packed)).any()
+
+
+@pytest.mark.cpu_only
+def test_an_expert_that_does_not_exist_is_refused():
+    packed, x = ops.PackedExperts(3, 24, 20), bf16(normal(rng, 2, 24))
     for outside in (-2, 3):
         with pytest.raises(ValueError, match="expert id"):
             ops.expert_ffn(x, tensor([[0], [outside]], np.int64), packed)

@@ -29,5 +29,9 @@ def test_take_rows():
     x = normal(rng, 5, 2, 3)
     assert_array_equal(array(ops.take_rows(bf16(x), ints([4, 0, 4]))), x[[4, 0, 4]])
     assert ops.take_rows(bf16(x), ints([])).shape == [0, 2, 3]
+
+
+@pytest.mark.cpu_only
+def test_a_row_that_does_not_exist_is_refused():
     with pytest.raises(ValueError, match="out of range"):
-        ops.take_rows(bf16(x), ints([5]))
+        ops.take_rows(bf16(np.ones((5, 2))), ints([5]))

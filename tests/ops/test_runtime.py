@@ -8,6 +8,7 @@ from reference import array, bf16, normal
 
 from fastdeploy_rocm.model_executor import ops
 
+pytestmark = pytest.mark.cpu_only
 rng = np.random.default_rng(0)
 
 
@@ -36,7 +37,7 @@ def test_a_graph_reads_its_inputs_again_and_spares_other_tensors():
         return ops.take_rows(ops.embedding(shared, table), ops.share_array(swap))
 
     swap = np.array([1, 0], np.int32)
-    graph = ops.GraphSet().record(forward)
+    graph = ops.cpu().graph_set().record(forward)
     kept = [forward() for _ in range(3)]
     before = array(kept[0])
     ids[:] = 7, 3

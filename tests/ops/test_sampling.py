@@ -50,8 +50,9 @@ def sample(
 )
 def test_draws_follow_the_distribution(options):
     logits = np.round(np.random.default_rng(1).standard_normal(700) * 6).astype(np.float32) / 2
-    expected = ref.sampling_distribution(logits, **options) * 20_000
-    counts = np.bincount(sample(logits, range(100), range(200), **options), minlength=700)
+    seeds = 5 if ops.current_device().is_gpu else 100  # an emulated draw takes milliseconds
+    expected = ref.sampling_distribution(logits, **options) * seeds * 200
+    counts = np.bincount(sample(logits, range(seeds), range(200), **options), minlength=700)
     assert not counts[expected == 0].any()
     assert counts[expected > 15].all()
     assert (np.abs(counts - expected) <= 5 * np.sqrt(expected) + 2).all()
@@ -98,6 +99,7 @@ def test_logits_that_are_not_finite_give_no_token(logits):
     assert sample(logits)[0] == -1
 
 
+@pytest.mark.cpu_only
 def test_an_id_outside_the_vocabulary_is_refused():
     with pytest.raises(ValueError, match="outside the vocabulary"):
         sample([0, 1], banned=[2])

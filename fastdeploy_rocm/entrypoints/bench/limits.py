@@ -53,17 +53,18 @@ class ModelCost:
 class Machine:
     """The best arithmetic rate and read bandwidth seen so far. Shared machines drift."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: ops.Device) -> None:
+        self.device = device
         self.flops = self.bandwidth = 0.0
-        self._memory = probes.BandwidthProbe()
+        self._memory = probes.BandwidthProbe(device)
 
     def measure(self) -> None:
-        self.flops = max(self.flops, probes.peak_flops())
+        self.flops = max(self.flops, probes.peak_flops(self.device))
         self.bandwidth = max(self.bandwidth, self._memory.bytes_per_second())
 
     def __str__(self) -> str:
         return (
-            f"Machine: {ops.isa()}, {ops.num_threads()} threads, peak {self.flops / 1e9:.0f} "
+            f"Machine: {self.device}, peak {self.flops / 1e9:.0f} "
             f"GFLOP/s, read bandwidth {self.bandwidth / 1e9:.1f} GB/s"
         )
 

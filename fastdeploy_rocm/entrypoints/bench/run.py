@@ -36,6 +36,7 @@ class Result:
             "version": FORMAT_VERSION,
             "model": self.model,
             "workload": self.workload.model_dump(),
+            "device": "rocm" if self.machine.device.is_gpu else "cpu",
             "isa": ops.isa(),
             "num_threads": ops.num_threads(),
             "peak_gflops": self.machine.flops / 1e9,
@@ -78,7 +79,7 @@ def run_benchmark(llm: LLM, workload: Workload) -> Result:
         top_p=workload.top_p,
         seed=0,
     )
-    machine, rounds = Machine(), []
+    machine, rounds = Machine(llm.runner.device), []
     total = workload.num_iters_warmup + workload.num_iters
     for _ in trange(total, desc="Rounds", leave=False, disable=None):
         machine.measure()

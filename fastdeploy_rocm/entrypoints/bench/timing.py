@@ -36,13 +36,13 @@ class _Meter:
         self._runner, self._cost = llm.runner, ModelCost.of(llm.runner.model)
         self.phases: Round = {"prefill": Phase(), "decode": Phase(), "total": Phase()}
         self._name = "prefill"
-        self._experts, self._clock = experts_read(), time.perf_counter()
+        self._experts, self._clock = experts_read(self._runner.device), time.perf_counter()
 
     def step(self, chunks: list[Chunk]) -> list[ChunkResult]:
         results = self._runner.step(chunks)
         self._name = "prefill" if any(c.is_prefill for c in chunks) else "decode"
         tokens = sum(chunk.end - chunk.start for chunk in chunks)
-        before, self._experts = self._experts, experts_read()
+        before, self._experts = self._experts, experts_read(self._runner.device)
         work = self._cost.step(tokens, sum(c.samples for c in chunks), self._experts - before)
         for name in (self._name, "total"):
             self.phases[name].tokens += tokens

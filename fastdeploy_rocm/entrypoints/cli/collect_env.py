@@ -33,6 +33,16 @@ def _kernels() -> str:
     return f"{ops.isa()} (this CPU runs {', '.join(ops.supported_isas())})"
 
 
+def _gpu() -> str:
+    try:
+        from fastdeploy_rocm.model_executor import ops
+
+        gpu = ops.find_gpu()
+    except (ImportError, OSError, ValueError) as error:
+        return str(error)
+    return f"{gpu}, {format_bytes(gpu.free_memory())} free of {format_bytes(gpu.total_memory)}"
+
+
 def _version(package: str) -> str:
     return next((found.version for found in metadata.distributions(name=package)), "not installed")
 
@@ -50,6 +60,7 @@ def _run(arguments: argparse.Namespace) -> int:
         "Huge pages": huge_pages.read_text().strip() if huge_pages.exists() else "unavailable",
         "FD_CPU_ISA": os.environ.get("FD_CPU_ISA", "not set"),
         "Kernels": _kernels(),
+        "GPU": _gpu(),
     }
     for name, value in facts.items():
         print(f"{name:<17}{value}")

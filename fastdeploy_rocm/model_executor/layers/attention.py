@@ -16,7 +16,7 @@ class Attention(nn.Layer):
     ) -> None:
         super().__init__()
         self.heads, self.kv_heads = config.num_attention_heads, config.kv_heads
-        self.head_dim = config.head_size
+        self.head_dim, self.device = config.head_size, plan.device
         self.scale = self.head_dim**-0.5 if scale is None else scale
         hidden, bias = config.hidden_size, config.attention_bias
         heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
@@ -26,7 +26,7 @@ class Attention(nn.Layer):
         plan.ignore(f"{name}.rotary_emb.inv_freq")  # some checkpoints store what the config implies
 
     def new_cache(self, slots: int) -> Tensor:
-        return ops.new_kv_cache(slots, self.kv_heads, self.head_dim)
+        return ops.new_kv_cache(slots, self.kv_heads, self.head_dim, self.device)
 
     def forward(
         self, x: Tensor, batch: Batch, rotary: Tensor, cache: Tensor, outputs: Outputs | None

@@ -63,7 +63,8 @@ class CausalLM(nn.Layer):
             return AddRMSNorm(plan, name, hidden, config.rms_norm_eps, residual_scale)
 
         self.embed_tokens = Linear(plan, {"model.embed_tokens": vocab}, hidden)
-        self.frequencies = ops.share_array(config.rope_parameters.frequencies(config.head_size))
+        frequencies = config.rope_parameters.frequencies(config.head_size)
+        self.frequencies = plan.device.fetch(ops.share_array(frequencies))
         names = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
         self.layers = nn.LayerList([DecoderLayer(name, norm, *blocks(name)) for name in names])
         self.norm = norm("model.norm")

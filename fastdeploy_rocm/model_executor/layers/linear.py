@@ -14,14 +14,14 @@ from fastdeploy_rocm.model_executor.ops.linear import PANEL
 def fp32_weight(plan: LoadPlan, shapes: Shapes) -> Tensor:
     """A tensor that loading fills with these ones, in fp32 and joined on their first axis."""
     first = next(iter(shapes.values()))
-    values = np.zeros((sum(shape[0] for shape in shapes.values()), *first[1:]), np.float32)
+    values = plan.device.zeros((sum(shape[0] for shape in shapes.values()), *first[1:]), np.float32)
 
     def load(tensors: list[StoredTensor]) -> None:
         for offset, rows in chunks(tensors):
-            values[offset : offset + len(rows)] = rows
+            ops.upload(values, rows.astype(np.float32), offset)
 
     plan.expect(shapes, load)
-    return ops.share_array(values)
+    return values
 
 
 def load_packed(plan: LoadPlan, shapes: Shapes, write: Callable[[Tensor, int], None]) -> None:
@@ -41,7 +41,7 @@ class Linear(nn.Layer):
         self, plan: LoadPlan, outputs: dict[str, int], inputs: int, bias: bool = False
     ) -> None:
         super().__init__()
-        self.weight = ops.PackedWeight(sum(outputs.values()), inputs)
+        self.weight = ops.PackedWeight(sum(outputs.values()), inputs, device=plan.device)
         weights: Shapes = {f"{name}.weight": (n, inputs) for name, n in outputs.items()}
         load_packed(plan, weights, self.weight.write)
         biases: Shapes = {f"{name}.bias": (n,) for name, n in outputs.items()}

@@ -16,7 +16,7 @@ class GatedMLP(nn.Layer):
 
     def __init__(self, plan: LoadPlan, name: str, hidden: int, width: int) -> None:
         super().__init__()
-        self.weights = weights = ops.PackedExperts(1, hidden, width)
+        self.weights = weights = ops.PackedExperts(1, hidden, width, plan.device)
         load_packed(plan, {f"{name}.gate_proj.weight": (width, hidden)}, weights.write_gate)
         load_packed(plan, {f"{name}.up_proj.weight": (width, hidden)}, weights.write_up)
         load_packed(plan, {f"{name}.down_proj.weight": (hidden, width)}, weights.write_down)

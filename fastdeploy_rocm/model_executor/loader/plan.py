@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from fastdeploy_rocm.model_executor.ops import Device
+
 from .stored import StoredTensor, chunks, list_tensors
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
@@ -30,7 +32,8 @@ class _Step:
 
 
 class LoadPlan:
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self.device = device  # where the layers put their weights
         self._steps: list[_Step] = []
         self._copies: dict[str, str] = {}
         self._ignored: set[str] = set()

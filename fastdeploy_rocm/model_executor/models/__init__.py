@@ -26,7 +26,7 @@ class _Identity(BaseModel):
 
 
 def build_model(checkpoint: Checkpoint, plan: LoadPlan) -> CausalLM:
-    """The checkpoint's model. Its weights take no memory until the plan is run."""
+    """The checkpoint's model. Its weights are zeros until the plan is run."""
     identity = checkpoint.read("config.json", _Identity)
     name = identity.architectures[0] if identity.architectures else identity.model_type
     if name not in FAMILIES:

@@ -2,12 +2,15 @@
 
 from paddle import Tensor
 
-from .library import ON_DEVICE, run_op
+from .device import Device, current_device
+from .library import run_op
 
 
-def new_kv_cache(slots: int, kv_heads: int, head_dim: int) -> Tensor:
-    """One layer's bf16 keys and values, in a private layout. Only written slots take memory."""
-    return run_op("fd_new_kv_cache", ON_DEVICE, slots, kv_heads, head_dim)[0]
+def new_kv_cache(slots: int, kv_heads: int, head_dim: int, device: Device | None = None) -> Tensor:
+    """One layer's bf16 keys and values, in a private layout."""
+    return run_op("fd_new_kv_cache", (device or current_device()).like, slots, kv_heads, head_dim)[
+        0
+    ]
 
 
 def rotary_table(positions: Tensor, frequencies: Tensor) -> Tensor:
@@ -18,7 +21,7 @@ def rotary_table(positions: Tensor, frequencies: Tensor) -> Tensor:
 def rotary_cache(qkv: Tensor, table: Tensor, slots: Tensor, cache: Tensor, heads: int) -> Tensor:
     """Rotates fp32 [T, (heads + 2 kv_heads) D] and stores its keys and values at int32 [T] `slots`.
 
-    Returns the queries, bf16 [T, heads, D].
+    Returns the queries, bf16 [T, heads, D]. On a GPU, a padding row has slot -1.
     """
     return run_op("fd_rotary_cache", qkv, table, slots, cache, heads)[0]
 

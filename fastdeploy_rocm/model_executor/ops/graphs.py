@@ -1,11 +1,18 @@
 """Recorded sequences of ops, which replay without running the Python that issued them."""
 
+import atexit
 import ctypes
+import gc
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from paddle import Tensor
+from paddle.base.core import CUDAGraph as CoreGraph
+from paddle.device.cuda.graphs import CUDAGraph
 
 from .library import checked_control, control
 
@@ -16,33 +23,71 @@ _end = control("graphs_end", None)
 _replay = checked_control("graphs_replay", ctypes.c_void_p, ctypes.c_size_t)
 
 
-class GraphSet:
+@dataclass(frozen=True)
+class Graph:
+    owner: "GraphSet"
+    run: Callable[[], None]
+    function: Callable[[], Tensor]
+    output: Tensor
+
+    def replay(self) -> Tensor:
+        self.run()
+        return self.output
+
+
+class GraphSet(ABC):
     """Graphs that share memory: running one overwrites the outputs of the others."""
 
-    def __init__(self) -> None:
-        self.handle = _create()
-        weakref.finalize(self, _destroy, self.handle).atexit = False
-
-    def record(self, function: Callable[[], Tensor]) -> "Graph":
+    @abstractmethod
+    def record(self, function: Callable[[], Tensor]) -> Graph:
         """Runs `function`, which may compute only with this package's ops, and records them.
 
         The graph keeps `function` alive, and through it the tensors that it reads. To change an
         input, write into its memory.
         """
+
+
+class CpuGraphSet(GraphSet):
+    def __init__(self) -> None:
+        self._handle = _create()
+        weakref.finalize(self, _destroy, self._handle).atexit = False
+
+    def record(self, function: Callable[[], Tensor]) -> Graph:
         try:
-            index = _begin(self.handle)
-            return Graph(self, index, function, function())
+            run = partial(_replay, self._handle, _begin(self._handle))
+            return Graph(self, run, function, function())
         finally:
             _end()
 
 
-@dataclass(frozen=True)
-class Graph:
-    owner: GraphSet
-    index: int
-    function: Callable[[], Tensor]
-    output: Tensor
+_captured: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
-    def replay(self) -> Tensor:
-        _replay(self.owner.handle, self.index)
-        return self.output
+
+@atexit.register
+def _reset_captured() -> None:
+    """Paddle drops its devices at exit, and a graph that outlives them aborts the process."""
+    for graph in _captured:
+        graph.reset()
+
+
+class GpuGraphSet(GraphSet):
+    def __init__(self, place: Any) -> None:
+        self._place, self._pool = place, CoreGraph.gen_new_memory_pool_id()
+
+    def record(self, function: Callable[[], Tensor]) -> Graph:
+        graph = CUDAGraph(self._place, pool_id=self._pool)
+        # Collecting another model would free device memory, which HIP forbids during a capture.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            graph.capture_begin()
+            try:
+                output = function()
+            finally:
+                graph.capture_end()
+                _captured.add(graph)
+        finally:
+            if collecting:
+                gc.enable()
+        graph.replay()
+        return Graph(self, graph.replay, function, output)

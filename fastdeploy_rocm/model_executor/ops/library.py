@@ -33,9 +33,6 @@ _library = ctypes.CDLL(_PATH)
 
 run_op: Callable[..., list[paddle.Tensor]] = paddle._C_ops._run_custom_op
 
-# Ops that only allocate take this as their input, from which Paddle knows the device.
-ON_DEVICE = paddle.to_tensor([0], place="cpu")
-
 
 def control(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     """A function of control.cc, with its C types."""
@@ -84,5 +81,7 @@ def set_num_threads(threads: int) -> None:
     _set_num_threads(threads)
 
 
+_GPU_PATH = os.environ.get("FD_ROCM_KERNELS") or Path(_PATH).with_name("libfd_gpu.so")
+control("set_gpu_library", None, ctypes.c_char_p)(os.fsencode(_GPU_PATH))
 set_isa(os.environ.get("FD_CPU_ISA") or supported_isas()[0])
 set_num_threads(usable_cores())

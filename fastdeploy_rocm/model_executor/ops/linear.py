@@ -1,9 +1,12 @@
 """Matrix products in bf16 with fp32 sums. A row's result never depends on the other rows."""
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
-from .library import ON_DEVICE, run_op
+from .device import Device, current_device, device_of
+from .library import run_op
+from .tensors import bf16_tensor, to_array
 
 PANEL = 16
 """Weights are packed this many rows at a time."""
@@ -12,9 +15,9 @@ PANEL = 16
 class PackedWeight:
     """`matrices` bf16 weights of shape [n, k] in the kernels' layout, zero until written."""
 
-    def __init__(self, n: int, k: int, matrices: int = 1) -> None:
-        self.n, self.k = n, k
-        self.data = run_op("fd_new_packed", ON_DEVICE, matrices, n, k)[0]
+    def __init__(self, n: int, k: int, matrices: int = 1, device: Device | None = None) -> None:
+        self.n, self.k, self.device = n, k, device or current_device()
+        self.data = run_op("fd_new_packed", self.device.like, matrices, n, k)[0]
 
     @property
     def shape(self) -> list[int]:
@@ -24,17 +27,19 @@ class PackedWeight:
         """Packs bf16 [*, k] into each `panel_step`-th panel from the one at `first_row`."""
         if first_row % PANEL or rows.shape[1] != self.k:
             raise ValueError(f"rows {rows.shape} do not fit row {first_row} of {self.shape}")
-        storage, stride = _storage_and_stride(rows)
+        storage, stride = _storage_and_stride(self.device.fetch(rows))
         panel = first_row // PANEL
         run_op("fd_pack", self.data, storage, *rows.shape, stride, matrix, panel, panel_step)
 
 
 def _storage_and_stride(weight: Tensor) -> tuple[Tensor, int]:
-    """A flat view from a matrix's first element to its last, and the distance between its rows.
+    """A contiguous view from a matrix's first element to its last, and the rows' stride.
 
     Paddle copies an op's input unless it is contiguous, which a weight with padded rows is not.
     """
     (n, k), (stride, step) = weight.shape, weight.strides
+    if (stride, step) == (k, 1):
+        return weight, k
     if step != 1 or stride < 0:
         weight, stride = weight.contiguous(), k
     return paddle.as_strided(weight, [(n - 1) * stride + k], [1], weight.offset), stride
@@ -50,7 +55,9 @@ def _require_bf16_matrix(tensor: Tensor, name: str) -> None:
 def pack_weight(weight: Tensor) -> PackedWeight:
     """A copy of a bf16 [N, K] weight in the layout that `skinny_gemm` reads fastest."""
     _require_bf16_matrix(weight, "weight")
-    packed = PackedWeight(*weight.shape)
+    device = device_of(weight)
+    device.verify()
+    packed = PackedWeight(weight.shape[0], weight.shape[1], device=device)
     if 0 not in weight.shape:
         packed.write(weight)
     return packed
@@ -64,14 +71,15 @@ def linear(
     fp32_out: bool = False,
 ) -> Tensor:
     """bf16 [T, k] times the weight, times `scale`, plus an fp32 [n] bias -> bf16 or fp32 [T, n]."""
-    return run_op("fd_linear", x, weight.data, bias, weight.n, -1, scale, fp32_out)[0]
+    return run_op("fd_linear", x, weight.data, bias, weight.n, scale, fp32_out)[0]
 
 
 def skinny_gemm(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`: bf16 [M, K], bf16 [N, K] and a bf16 or fp32 [N] -> bf16 [M, N].
 
-    Any shape works. Sums are fp32 and rounded once, and a row has the same bits whatever the other
-    rows, the thread count or whether the weight came from `pack_weight`. There is no gradient.
+    Any shape works, on the CPU or a GPU. Sums are fp32 and rounded once, and a row has the same
+    bits whatever the other rows, the thread count or whether the weight came from `pack_weight`.
+    There is no gradient.
     """
     _require_bf16_matrix(x, "x")
     if not isinstance(weight, PackedWeight):
@@ -83,14 +91,15 @@ def skinny_gemm(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = 
         floats = (paddle.bfloat16, paddle.float32)
         if not isinstance(bias, Tensor) or bias.shape != [n] or bias.dtype not in floats:
             raise ValueError(f"bias must be a bfloat16 or float32 tensor of shape [{n}]")
-        bias = bias.detach().astype("float32")
 
-    if n == 0 or k == 0:
-        return (paddle.zeros([m, n], "float32") + (0 if bias is None else bias)).astype("bfloat16")
-    if isinstance(weight, PackedWeight):
-        return linear(x, weight, bias)
-    storage, stride = _storage_and_stride(weight)
-    return run_op("fd_linear", x, storage, bias, n, stride, 1.0, False)[0]
+    device = device_of(x)
+    device.verify()
+    if 0 in (m, n, k):
+        return device.fetch(bf16_tensor(np.zeros((m, n)) + (0 if bias is None else to_array(bias))))
+    rows, x_stride = _storage_and_stride(x)
+    packed = isinstance(weight, PackedWeight)
+    storage, stride = (weight.data, -1) if packed else _storage_and_stride(weight)
+    return run_op("fd_skinny_gemm", rows, storage, bias, m, n, k, x_stride, stride)[0]
 
 
 def embedding(ids: Tensor, table: PackedWeight, scale: float = 1.0) -> Tensor:

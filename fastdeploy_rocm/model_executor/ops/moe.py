@@ -2,6 +2,7 @@
 
 from paddle import Tensor
 
+from .device import Device, device_of
 from .library import run_op
 from .linear import PANEL, PackedWeight
 
@@ -9,10 +10,10 @@ from .linear import PANEL, PackedWeight
 class PackedExperts:
     """The weights of `count` FFNs. Gate and up alternate, so that one tile holds both."""
 
-    def __init__(self, count: int, hidden: int, width: int) -> None:
+    def __init__(self, count: int, hidden: int, width: int, device: Device | None = None) -> None:
         self.width = width
-        self.gate_up = PackedWeight(2 * PANEL * -(-width // PANEL), hidden, count)
-        self.down = PackedWeight(hidden, width, count)
+        self.gate_up = PackedWeight(2 * PANEL * -(-width // PANEL), hidden, count, device)
+        self.down = PackedWeight(hidden, width, count, device)
 
     def write_gate(self, rows: Tensor, first_row: int = 0, expert: int = 0) -> None:
         self.gate_up.write(rows, 2 * first_row, expert, panel_step=2)
@@ -42,6 +43,7 @@ def moe_topk_select(
     weights are the probabilities, over their sum if `apply_norm_weight`. Ties go to the lower id.
     The last argument is FastDeploy's choice between two kernels, and changes nothing here.
     """
+    device_of(gating_logits).verify()
     if gating_logits.ndim == 3:
         gating_logits = gating_logits.flatten(0, 1)
     ids, weights = run_op("fd_topk_select", gating_logits, bias, moe_topk, apply_norm_weight)
@@ -53,7 +55,7 @@ def expert_ffn(x: Tensor, ids: Tensor | None, experts: PackedExperts) -> Tensor:
 
     An id of -1 is no expert, and gives zeros. Without ids each token goes to expert 0.
     """
-    weights = experts.gate_up.data, experts.down.data
+    weights = experts.gate_up.data, experts.down.data, experts.down.device.experts_read
     return run_op("fd_expert_ffn", x, ids, *weights, experts.width)[0]
 
 

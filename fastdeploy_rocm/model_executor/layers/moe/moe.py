@@ -28,7 +28,7 @@ class StackedExperts(nn.Layer):
         self, plan: LoadPlan, gate_up: str, down: str, count: int, hidden: int, width: int
     ) -> None:
         super().__init__()
-        self.weights = ops.PackedExperts(count, hidden, width)
+        self.weights = ops.PackedExperts(count, hidden, width, plan.device)
         shapes = {gate_up: (count, 2 * width, hidden), down: (count, hidden, width)}
         plan.expect(dict(shapes), self._load)
 

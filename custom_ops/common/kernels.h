@@ -1,0 +1,206 @@
+// The kernels' arguments, and the table through which a CPU's or a GPU's kernels are called.
+// No kernel knows Paddle. Arrays are dense and row-major unless a stride is given.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace fd {
+
+using Bf16 = uint16_t;
+
+// Weights are packed in panels of kPanel outputs, zero-padded to whole blocks, and the KV cache
+// groups its slots by the same number. The order within them is each device's own.
+constexpr int kPanel = 16, kBlock = 4 * kPanel;
+// The multiple to which a packed weight's k is zero-padded.
+constexpr int kCpuDepth = 2, kGpuDepth = 32;
+constexpr int kMaxHeadDim = 256;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Source rows [16 i, 16 i + 16) become panel `first_panel + i * panel_step` of one matrix.
+struct PackArgs {
+  const Bf16* source;
+  Bf16* packed;  // [matrices, n, k]
+  int64_t rows, k, stride, n, matrix, first_panel, panel_step;
+};
+
+struct LinearArgs {
+  const Bf16* x;       // m rows of k, x_stride apart
+  const Bf16* weight;  // packed if weight_stride < 0, else n rows that far apart
+  const void* bias;    // [n], fp32 or bf16; or null
+  void* out;           // [m, n], fp32 or bf16
+  int64_t m, n, k, x_stride, weight_stride;
+  float scale;
+  bool fp32_bias, fp32_out;
+};
+
+struct EmbeddingArgs {
+  const int32_t* ids;  // [tokens]
+  const Bf16* packed;  // [vocab, hidden], packed so that a tied head shares it
+  float* out;          // [tokens, hidden]
+  int64_t tokens, vocab, hidden;
+  float scale;
+};
+
+struct NormArgs {
+  const float* residual;  // [tokens, hidden], as are the other arrays but `weight`
+  const Bf16* delta;      // or null
+  const float* weight;
+  float* residual_out;
+  Bf16* out;
+  float* out_fp32;  // or null
+  int64_t tokens, hidden;
+  float delta_scale, epsilon;
+};
+
+struct TakeRowsArgs {
+  const char* source;
+  const int32_t* rows;
+  char* out;
+  int64_t source_rows, count, row_bytes;
+};
+
+struct RouterArgs {
+  const float* x;       // [tokens, hidden]
+  const float* weight;  // [experts, hidden]
+  float* logits;        // [tokens, experts]
+  int64_t tokens, hidden, experts;
+};
+
+struct TopkSelectArgs {
+  const float* logits;  // [tokens, experts]
+  const float* bias;    // [experts] or null
+  int64_t* ids;         // [tokens, top_k]
+  float* weights;       // [tokens, top_k]
+  int64_t tokens, experts, top_k;
+  bool normalize;
+};
+
+struct ExpertFfnArgs {
+  const Bf16* x;          // [tokens, hidden]
+  const int64_t* ids;     // [tokens, top_k]; -1 is no expert; null sends each token to expert 0
+  const Bf16* gate_up;    // per expert, packed, gate and up panels alternating
+  const Bf16* down;       // per expert, packed
+  Bf16* out;              // [tokens, top_k, hidden]
+  int64_t* experts_read;  // grows by the number of routed experts whose weights were needed
+  int64_t tokens, top_k, experts, hidden, width;
+};
+
+struct CombineArgs {
+  const Bf16* rows;      // [tokens, top_k, hidden]
+  const int64_t* ids;    // [tokens, top_k]
+  const float* weights;  // [tokens, top_k]
+  Bf16* out;             // [tokens, hidden]
+  int64_t tokens, top_k, hidden;
+};
+
+struct RotaryTableArgs {
+  const int32_t* positions;  // [tokens]
+  const float* frequencies;  // [half]
+  float* table;              // [tokens, 2, half]: cosines, then sines
+  int64_t tokens, half;
+};
+
+// One layer's cache is [groups][kv_heads][keys, values][16 slots * padded head size]. Slot s lies
+// in group s / 16 whatever the block size.
+struct KvCache {
+  Bf16* data;
+  int64_t groups, kv_heads, head_dim;
+};
+
+struct RotaryCacheArgs {
+  const float* qkv;      // [tokens, heads + 2 kv_heads, head_dim]
+  const float* table;    // [tokens, head_dim]
+  const int32_t* slots;  // [tokens]
+  Bf16* queries;         // [tokens, heads, head_dim]
+  KvCache cache;
+  int64_t tokens, heads;
+};
+
+struct AttentionArgs {
+  const Bf16* queries;          // [tokens, heads, head_dim]
+  const int32_t* positions;     // [tokens]
+  const int32_t* query_starts;  // [sequences + 1], into tokens
+  const int32_t* table_starts;  // [sequences + 1], into block_ids
+  const int32_t* block_ids;     // [table_size]
+  Bf16* out;                    // [tokens, heads, head_dim]
+  KvCache cache;
+  int64_t tokens, heads, sequences, table_size, block_size;
+  float scale;
+};
+
+struct SampleReals {
+  float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+};
+
+// The last four are offsets into SampleArgs::lists and bound a row's three id lists.
+struct SampleIntegers {
+  int64_t seed, position, top_k, prompt, output, banned, end;
+};
+
+struct SampleArgs {
+  const float* logits;  // [rows, vocab]
+  const SampleReals* reals;
+  const SampleIntegers* integers;
+  const int32_t* lists;
+  int32_t* ids;  // [rows]; -1 where the logits are not finite or every id is banned
+  int64_t rows, vocab, lists_size;
+};
+
+struct LogprobsArgs {
+  const float* logits;    // [rows, vocab]
+  const int32_t* chosen;  // [rows]
+  int32_t* ids;           // [rows, 1 + top]: the chosen id, then the best ones
+  float* logprobs;        // [rows, 1 + top]
+  int32_t* ranks;         // [rows], of the chosen id, from 1
+  int64_t rows, vocab, top;
+};
+
+// Probes of the machine's limits.
+struct SpinArgs {
+  int64_t rounds;
+  double* operations;  // on the host: receives the number of floating-point operations
+};
+
+struct ReadArgs {
+  const void* data;
+  int64_t bytes;  // a multiple of 1 MiB
+  int streams;    // read side by side: 1, 2, 4 or 8
+};
+
+// Where GPU kernels are queued. CPU kernels ignore it, and have finished when they return.
+struct Queue {
+  void* stream = nullptr;
+  int wave = 0, compute_units = 0;
+  // Uninitialised device memory for the kernels that the current call queues.
+  std::function<void*(size_t bytes)> scratch;
+};
+
+template <class Args>
+using Kernel = void (*)(const Args&, const Queue&);
+
+// An index that is out of range never reaches memory. CPU kernels throw std::invalid_argument for
+// it. GPU kernels cannot without waiting for the device, and skip it.
+struct Kernels {
+  const char* isa;  // a CPU's instruction set, or the GPU architectures compiled in
+  Kernel<PackArgs> pack;
+  Kernel<LinearArgs> linear;
+  Kernel<EmbeddingArgs> embedding;
+  Kernel<NormArgs> add_rms_norm;
+  Kernel<TakeRowsArgs> take_rows;
+  Kernel<RouterArgs> router;
+  Kernel<TopkSelectArgs> topk_select;
+  Kernel<ExpertFfnArgs> expert_ffn;
+  Kernel<CombineArgs> combine;
+  Kernel<RotaryTableArgs> rotary_table;
+  Kernel<RotaryCacheArgs> rotary_cache;
+  Kernel<AttentionArgs> attention;
+  Kernel<SampleArgs> sample;
+  Kernel<LogprobsArgs> logprobs;
+  Kernel<SpinArgs> spin_arithmetic;
+  Kernel<ReadArgs> read_memory;
+};
+
+}  // namespace fd

@@ -1,0 +1,189 @@
+// Causal attention over the paged cache, for prefill and decode alike.
+//
+// The context is cut at multiples of kPartition, and partitions merge in order. When there are too
+// few queries to fill the GPU, waves take a partition each and a second kernel merges them. The
+// host does not know the contexts' lengths, so it provides a number of parts: should a context
+// have more partitions than that, its first part is the merge of the earliest ones. Every way
+// gives the same bits.
+#pragma once
+
+#include "attention_unit.h"
+
+namespace fd::gpu {
+
+struct AttentionPlan : AttentionArgs {
+  int parts = 1, spread = 1;  // the second is the number of waves that share a unit's parts
+  // If parts > 1: [rows][parts][part_size()], and the number that each row uses.
+  float* partials = nullptr;
+  int* used = nullptr;
+
+  // The values, then the maximum and the total.
+  constexpr int part_size() const { return cache_row_size(cache) + 4; }
+  constexpr int sharing() const {
+    return static_cast<int>(heads) / static_cast<int>(cache.kv_heads);
+  }
+
+  // A sequence's first unit. This leaves gaps, and needs no pass over the sequences.
+  constexpr int first_unit(int sequence, int first_token) const {
+    return first_token * sharing() / kTileRows + sequence;
+  }
+
+  constexpr int units() const { return first_unit(sequences, tokens); }
+
+  FD_DEVICE float* partial(int64_t row, int part) const {
+    return partials + (row * parts + part) * part_size();
+  }
+
+  FD_DEVICE void write(int64_t row, int dim, Floats<4> values, float total) const {
+    const float scale = total == 0 ? 0 : 1 / total;  // a sequence without blocks gives zeros
+    FD_UNROLL
+    for (float& value : values.at) value *= scale;
+    store(out + row * cache.head_dim + dim, values, cache.head_dim - dim);
+  }
+};
+
+// A workgroup's waves have neighbouring queries, which meet the same keys in the L1 cache.
+template <int kDims, int kWaves>
+struct Attention : AttentionPlan {
+  static constexpr int kThreads = kWaves * kWave, kPieces = AttentionUnit<kDims>::kPieces;
+  // The earlier partitions wait in LDS where a wave's lanes are too few to hold them.
+  static constexpr bool kMergesInShared = kWave == 32 && kDims > 64;
+
+  struct Shared {
+    Attended<kPieces> merged[kMergesInShared ? kThreads : 1];
+  };
+
+  FD_DEVICE int sequence_of(int unit) const {
+    int low = 0;
+    for (int high = sequences; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (first_unit(middle, query_starts[middle]) <= unit ? low : high) = middle;
+    }
+    return low;
+  }
+
+  FD_DEVICE void operator()(Shared& shared) const {
+    const int kv_heads = cache.kv_heads, rest = block_index() / kv_heads;
+    // Late queries have the most keys, and go first.
+    const int index = units() - 1 - (rest / spread * kWaves + wave_index());
+    if (index < 0) return;
+    const int sequence = sequence_of(index), begin = query_starts[sequence];
+    const int first_row = begin * sharing() + (index - first_unit(sequence, begin)) * kTileRows;
+    const int end_row = least<int>(query_starts[sequence + 1], tokens) * sharing();
+    if (first_row < 0 || first_row >= end_row) return;
+
+    const AttentionUnit<kDims> unit(*this, sequence, first_row, end_row, block_index() % kv_heads);
+    const int partitions = (unit.context + kPartition - 1) / kPartition;
+    const int extra = most(0, partitions - parts), count = most(1, partitions - extra);
+    FD_ROLLED
+    for (int part = rest % spread; part < count; part += spread) {
+      FD_ROLLED
+      for (int first_dim = 0; first_dim < cache.head_dim; first_dim += kPieces * kPiece) {
+        Attended<kPieces> own, &merged = kMergesInShared ? shared.merged[thread_index()] : own;
+        merged = Attended<kPieces>::nothing();
+        FD_ROLLED
+        for (int p = part == 0 ? 0 : extra + part; p < least(partitions, extra + part + 1); ++p)
+          merged.merge(unit.attend(p, first_dim));
+        FD_UNROLL
+        for (int i = 0; i < kLaneRows; ++i) {
+          if (unit.output_rows[i] >= 0)
+            finish(merged, i, unit.output_rows[i], first_dim, part, count);
+        }
+      }
+    }
+  }
+
+  FD_DEVICE void finish(const Attended<kPieces>& merged, int i, int row, int first_dim, int part,
+                        int count) const {
+    const int column = first_column(lane_index()), size = cache_row_size(cache);
+    FD_UNROLL
+    for (int n = 0; n < kPieces * kLaneColumns; ++n) {
+      const int p = n / kLaneColumns, c = n % kLaneColumns,
+                dim = first_dim + p * kPiece + 4 * (column + c);
+      Floats<4> values;
+      FD_UNROLL
+      for (int e = 0; e < 4; ++e) values.at[e] = merged.values[p][e].at[i][c];
+      if (dim >= size) continue;
+      if (partials) {
+        *reinterpret_cast<Floats<4>*>(partial(row, part) + dim) = values;
+      } else {
+        write(row, dim, values, merged.total[i]);
+      }
+    }
+    if (!partials || first_dim + column > 0) return;
+    *reinterpret_cast<Floats<2>*>(partial(row, part) + size) = {merged.top[i], merged.total[i]};
+    if (part == 0) used[row] = count;
+  }
+};
+
+// A thread takes four dimensions of a row.
+struct MergeParts : AttentionPlan {
+  static constexpr int kThreads = 64;
+  using Shared = NoShared;
+
+  constexpr int threads_per_row() const { return cache_row_size(cache) / 4; }
+
+  FD_DEVICE void operator()(Shared&) const {
+    const int thread = grid_thread(), row = thread / threads_per_row(),
+              dim = thread % threads_per_row() * 4;
+    if (row >= tokens * heads) return;
+    const int count = least(used[row], parts);
+    float top = kNoScore, total = 0;
+    Floats<4> values{};
+    FD_UNROLL_BY(8)
+    for (int part = 0; part < count; ++part) {
+      const auto later = *reinterpret_cast<const Floats<4>*>(partial(row, part) + dim);
+      const auto softmax =
+          *reinterpret_cast<const Floats<2>*>(partial(row, part) + cache_row_size(cache));
+      const Rescale rescale(top, softmax.at[0]);
+      top = rescale.top;
+      total = rescale(total, softmax.at[1]);
+      FD_UNROLL
+      for (int e = 0; e < 4; ++e) values.at[e] = rescale(values.at[e], later.at[e]);
+    }
+    write(row, dim, values, total);
+  }
+};
+
+// For each compute unit. The waves make several rounds, since contexts differ in length.
+constexpr int64_t kPartialBytes = 512 << 10, kSplitWaves = 32;
+
+template <int kDims>
+void launch_attention(const AttentionPlan& plan, const Queue& queue) {
+  constexpr int kWaves = 4;
+  const int64_t per_unit = plan.spread * plan.cache.kv_heads;
+  if (plan.tokens * plan.sharing() <= 2 * kTileRows * plan.sequences)
+    return launch(Attention<kDims, 1>{plan}, plan.units() * per_unit, queue.wave, queue);
+  launch(Attention<kDims, kWaves>{plan}, ceil_div(plan.units(), kWaves) * per_unit,
+         kWaves * queue.wave, queue);
+}
+
+inline void attention(const AttentionArgs& a, const Queue& queue) {
+  require_indexable(a.cache);
+  const int64_t rows = a.tokens * a.heads;
+  if (rows == 0) return;
+  if (rows > 1 << 30 || a.sequences == 0 || a.cache.groups == 0 || a.block_size > 1 << 30)
+    throw std::invalid_argument("attention: the queries do not fit the sequences or the cache");
+  AttentionPlan plan{a};
+  const int64_t waves = plan.units() * a.cache.kv_heads,
+                part_bytes = rows * plan.part_size() * sizeof(float);
+  const int64_t parts = least(ceil_div(a.table_size * a.block_size, kPartition),
+                              kPartialBytes * queue.compute_units / part_bytes);
+  const int64_t spread = least(parts, kSplitWaves * queue.compute_units / waves);
+  if (spread > 1) {
+    plan.parts = parts, plan.spread = spread;
+    plan.partials = scratch<float>(parts * rows * plan.part_size(), queue);
+    plan.used = scratch<int>(rows, queue);
+  }
+  if (a.cache.head_dim <= 64) {
+    launch_attention<64>(plan, queue);
+  } else if (a.cache.head_dim <= 128) {
+    launch_attention<128>(plan, queue);
+  } else {
+    launch_attention<256>(plan, queue);
+  }
+  const MergeParts merge{plan};
+  if (plan.partials) launch_each(merge, rows * merge.threads_per_row(), queue);
+}
+
+}  // namespace fd::gpu

@@ -1,0 +1,86 @@
+// The KV cache's layout, and the rotary embedding that writes to it.
+//
+// A page is 16 slots' rows, each a head padded to a multiple of 16. With values stored by row too,
+// every block size is read at full width, and attention transposes them in registers.
+#pragma once
+
+#include "runs.h"
+
+namespace fd::gpu {
+
+constexpr int cache_row_size(const KvCache& cache) { return round_up(cache.head_dim, kPanel); }
+
+// The row of a slot's key. That of its value is kPanel further on.
+constexpr uint32_t key_row(const KvCache& cache, uint32_t slot, int head) {
+  return (slot / kPanel * static_cast<uint32_t>(cache.kv_heads) + head) * 2 * kPanel +
+         slot % kPanel;
+}
+
+inline void require_indexable(const KvCache& cache) {
+  if (cache.groups * cache.kv_heads * 2 * kPanel > UINT32_MAX)
+    throw std::invalid_argument("a layer's KV cache has more than 2^32 rows");
+}
+
+struct RotaryTable : RotaryTableArgs {
+  static constexpr int kThreads = 128;
+  using Shared = NoShared;
+
+  FD_DEVICE void operator()(Shared&) const {
+    const int64_t token = grid_thread() / half, i = grid_thread() % half;
+    if (token >= tokens) return;
+    // Rounded to fp32, as the angle was in training.
+    const float angle = static_cast<float>(positions[token]) * frequencies[i];
+    table[token * 2 * half + i] = cosf(angle);
+    table[token * 2 * half + half + i] = sinf(angle);
+  }
+};
+
+inline void rotary_table(const RotaryTableArgs& a, const Queue& queue) {
+  launch_each(RotaryTable{a}, a.tokens * a.half, queue);
+}
+
+// A thread takes a run from each half of a head. A token whose slot is -1 is not stored.
+struct RotaryCache : RotaryCacheArgs {
+  static constexpr int kThreads = 128, kRun = 4;
+  using Shared = NoShared;
+
+  constexpr int all_heads() const { return heads + 2 * cache.kv_heads; }
+  constexpr int threads_per_head() const { return ceil_div(cache.head_dim / 2, kRun); }
+
+  FD_DEVICE void operator()(Shared&) const {
+    const int thread = grid_thread(), row = thread / threads_per_head();
+    const int64_t token = row / all_heads(), dim = cache.head_dim, half = dim / 2;
+    const int head = row % all_heads(), i = thread % threads_per_head() * kRun, count = half - i;
+    if (token >= tokens) return;
+    auto x = load<kRun>(qkv + row * dim + i, count),
+         y = load<kRun>(qkv + row * dim + half + i, count);
+    const bool is_value = head >= heads + cache.kv_heads;
+    if (!is_value) {
+      const auto cos = load<kRun>(table + token * dim + i, count);
+      const auto sin = load<kRun>(table + token * dim + half + i, count);
+      FD_UNROLL
+      for (int j = 0; j < kRun; ++j) {
+        const float turned = x.at[j] * cos.at[j] - y.at[j] * sin.at[j];
+        y.at[j] = y.at[j] * cos.at[j] + x.at[j] * sin.at[j];
+        x.at[j] = turned;
+      }
+    }
+    Bf16* to = queries + (token * heads + head) * dim;
+    if (head >= heads) {
+      const int slot = slots[token], kv_head = head - heads - (is_value ? cache.kv_heads : 0);
+      if (slot < 0 || slot >= cache.groups * kPanel) return;
+      to = cache.data +
+           int64_t{key_row(cache, slot, kv_head) + (is_value ? kPanel : 0)} * cache_row_size(cache);
+    }
+    store(to + i, x, count);
+    store(to + half + i, y, count);
+  }
+};
+
+inline void rotary_cache(const RotaryCacheArgs& a, const Queue& queue) {
+  require_indexable(a.cache);
+  const RotaryCache kernel{a};
+  launch_each(kernel, a.tokens * kernel.all_heads() * kernel.threads_per_head(), queue);
+}
+
+}  // namespace fd::gpu

@@ -1,0 +1,179 @@
+// What the skinny and the tiled GEMM share: operands, the split of k, and the writing of results.
+//
+// k is cut into segments by the weight's shape alone. A segment is summed tile by tile from zero,
+// and segments are added in order. That fixes a row's bits, whichever kernel computes it and
+// whether its segments meet in one wave, in LDS or in memory.
+#pragma once
+
+#include "runs.h"
+
+namespace fd::gpu {
+
+// Up to a kernel's height of rows that meet one matrix. Matrix -1 is all zeros.
+struct Band {
+  int matrix, first, count;
+};
+
+// Matrices [n, k], packed as [panel][tile][vector] or as plain rows. Strides count elements.
+struct Weights {
+  const Bf16* data;
+  int64_t matrix_stride, panel_stride, row_stride;  // the last is negative if packed
+  int rows;
+
+  static constexpr Weights packed(const Bf16* data, int64_t n, int64_t k) {
+    const int64_t rows = round_up(n, kBlock), depth = round_up(k, kTileDepth);
+    return {data, rows * depth, kPanel * depth, -1, static_cast<int>(rows)};
+  }
+
+  static constexpr Weights plain(const Bf16* data, int64_t n, int64_t stride) {
+    return {data, 0, kPanel * stride, stride, static_cast<int>(n)};
+  }
+
+  constexpr int tile_stride() const { return row_stride < 0 ? kTileVectors * kGroup : kTileDepth; }
+
+  // A vector of a panel's first tile. Rows past the last repeat it.
+  constexpr const Bf16* at(int matrix, int panel, Place place) const {
+    const int row = least(panel * kPanel + place.row, rows - 1);
+    const Bf16* first = data + matrix * matrix_stride + row / kPanel * panel_stride;
+    return row_stride < 0 ? first + packed_index({row % kPanel, place.group}) * kGroup
+                          : first + row % kPanel * row_stride + place.group * kGroup;
+  }
+};
+
+struct Result {
+  void* data;
+  const void* bias;
+  int columns;
+  float scale;
+  bool fp32_bias, fp32_out;
+  bool gated;  // panels alternate between gate and up, and a pair gives silu(gate) * up
+
+  // The sums for the same columns of an even panel and of the next. A kernel that has only one
+  // panel, which a gated product never does, calls write_plain.
+  template <int kCount>
+  FD_DEVICE void write(int64_t row, int panel, int column, Floats<kCount> first,
+                       const Floats<kCount>& second) const {
+    if (!gated) {
+      write_plain(row, panel * kPanel + column, first);
+      return write_plain(row, (panel + 1) * kPanel + column, second);
+    }
+    FD_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      first.at[i] = first.at[i] / (1 + fast_exp2(-kLog2E * first.at[i])) * second.at[i];
+    column += panel / 2 * kPanel;
+    store(static_cast<Bf16*>(data) + row * columns + column, first, columns - column);
+  }
+
+  template <int kCount>
+  FD_DEVICE void write_plain(int64_t row, int column, Floats<kCount> sums) const {
+    const int count = columns - column;
+    Floats<kCount> offsets{};
+    if (bias) {
+      offsets = fp32_bias ? load<kCount>(static_cast<const float*>(bias) + column, count)
+                          : load<kCount>(static_cast<const Bf16*>(bias) + column, count);
+    }
+    FD_UNROLL
+    for (int i = 0; i < kCount; ++i) sums.at[i] = fmaf(sums.at[i], scale, offsets.at[i]);
+    fp32_out ? store(static_cast<float*>(data) + row * columns + column, sums, count)
+             : store(static_cast<Bf16*>(data) + row * columns + column, sums, count);
+  }
+};
+
+struct Product {
+  const Bf16* x;
+  int64_t x_stride;
+  int rows, panels, k;
+  Weights weights;
+  Result result;
+
+  // Both null for a dense product. Else a band's rows are picks[first...], and a pick's input is
+  // row pick / picks_per_input of x.
+  const Band* bands = nullptr;
+  const int* picks = nullptr;
+  int band_count = 0, picks_per_input = 1;
+
+  bool aligned = false;  // every vector of both operands is whole and on a 16-byte boundary
+  int segments = 0, segment_tiles = 0;
+  // If set, a workgroup takes one segment and leaves its sums here, [segments][rows][columns()].
+  float* partials = nullptr;
+
+  constexpr int columns() const { return round_up(panels, 2) * kPanel; }
+
+  // What a workgroup computes, if each takes `height` rows.
+  FD_DEVICE Band band(int index, int height) const {
+    return bands ? bands[index] : Band{0, index * height, least(height, rows - index * height)};
+  }
+
+  // Rows past the band's last repeat it.
+  FD_DEVICE int output_row(const Band& band, int i) const {
+    const int row = band.first + least(i, band.count - 1);
+    return picks ? picks[row] : row;
+  }
+
+  FD_DEVICE const Bf16* input(const Band& band, Place place) const {
+    return x + output_row(band, place.row) / picks_per_input * x_stride + place.group * kGroup;
+  }
+
+  // The end of the tiles of the segments before `segment`.
+  FD_DEVICE int tiles_before(const Band& band, int segment) const {
+    return band.matrix < 0 ? 0 : least(segment * segment_tiles, (k + kTileDepth - 1) / kTileDepth);
+  }
+
+  // Writes a wave's sums for 16 rows of a band and kPanels consecutive panels.
+  template <int kPanels>
+  FD_DEVICE void write(const Band& band, int first_row, int panel, int segment,
+                       const Sums (&sums)[kPanels]) const {
+    using Values = Floats<kLaneColumns>;
+    const int lane = lane_index(), column = first_column(lane);
+    FD_UNROLL
+    for (int i = 0; i < kLaneRows; ++i) {
+      const int own = first_row + left_place(lane, i).row;
+      if (own >= band.count || panel >= panels) continue;
+      const int64_t row = output_row(band, own);
+      const auto first = bits_as<Values>(sums[0].at[i]),
+                 last = bits_as<Values>(sums[kPanels - 1].at[i]);
+      if (partials) {
+        float* at = partial(segment, row) + panel * kPanel + column;
+        *reinterpret_cast<Values*>(at) = first;
+        if (kPanels == 2) *reinterpret_cast<Values*>(at + kPanel) = last;
+      } else if (kPanels == 2) {
+        result.write(row, panel, column, first, last);
+      } else {
+        result.write_plain(row, panel * kPanel + column, first);
+      }
+    }
+  }
+
+  FD_DEVICE float* partial(int segment, int64_t row) const {
+    return partials + (int64_t{segment} * rows + row) * columns();
+  }
+};
+
+// Adds up the segments that met in memory. A thread takes four columns of two panels.
+struct SumSegments : Product {
+  static constexpr int kThreads = 128, kColumns = 4;
+  using Shared = NoShared;
+
+  constexpr int threads_per_row() const { return columns() / (2 * kColumns); }
+
+  FD_DEVICE void operator()(Shared&) const {
+    const int thread = grid_thread(), row = thread / threads_per_row();
+    if (row >= rows) return;
+    const int first = thread % threads_per_row() * kColumns;
+    const int panel = first / kPanel * 2, column = first % kPanel;
+    Floats<kColumns> totals[2] = {};
+    FD_UNROLL_BY(8)
+    for (int segment = 0; segment < segments; ++segment) {
+      FD_UNROLL
+      for (int p = 0; p < 2; ++p) {
+        const auto sums = *reinterpret_cast<const Floats<kColumns>*>(
+            partial(segment, row) + least(panel + p, panels - 1) * kPanel + column);
+        FD_UNROLL
+        for (int i = 0; i < kColumns; ++i) totals[p].at[i] += sums.at[i];
+      }
+    }
+    result.write(row, panel, column, totals[0], totals[1]);
+  }
+};
+
+}  // namespace fd::gpu

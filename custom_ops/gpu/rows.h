@@ -1,0 +1,100 @@
+// Kernels that treat each token on its own, a workgroup each: embedding, norm and row selection.
+#pragma once
+
+#include "product.h"
+
+namespace fd::gpu {
+
+constexpr int kRowThreads = 1024;
+
+// It follows the length of a row alone, since it sets the order of a norm's sum.
+inline int row_threads(int64_t items, const Queue& queue) {
+  return least<int64_t>(kRowThreads, round_up(most<int64_t>(1, items), queue.wave));
+}
+
+struct Embedding : EmbeddingArgs {
+  static constexpr int kThreads = kRowThreads;
+  using Shared = NoShared;
+
+  FD_DEVICE void operator()(Shared&) const {
+    const int64_t token = block_index();
+    const int id = ids[token];
+    const Weights table = Weights::packed(packed, vocab, hidden);
+    for (int i = thread_index() * kGroup; i < hidden; i += block_threads() * kGroup) {
+      Floats<kGroup> values{};
+      if (id >= 0 && id < vocab) {
+        const Bf16* first = table.at(0, id / kPanel, {id % kPanel, i % kTileDepth / kGroup});
+        values = load<kGroup>(first + i / kTileDepth * table.tile_stride(), kGroup);
+      }
+      FD_UNROLL
+      for (float& value : values.at) value *= scale;
+      store(out + token * hidden + i, values, hidden - i);
+    }
+  }
+};
+
+inline void embedding(const EmbeddingArgs& a, const Queue& queue) {
+  launch(Embedding{a}, a.tokens, row_threads(ceil_div(a.hidden, kGroup), queue), queue);
+}
+
+struct AddRmsNorm : NormArgs {
+  static constexpr int kThreads = kRowThreads;
+
+  struct Shared {
+    float waves[kMaxWaves];
+  };
+
+  FD_DEVICE void operator()(Shared& shared) const {
+    const int64_t row = block_index() * hidden;
+    const int first = thread_index() * kGroup, step = block_threads() * kGroup;
+    float squares = 0;
+    Floats<kGroup> kept{};  // all that a thread has, up to a hidden size of 8192
+    for (int i = first; i < hidden; i += step) {
+      auto values = load<kGroup>(residual + row + i, hidden - i);
+      if (delta) {
+        const auto added = load<kGroup>(delta + row + i, hidden - i);
+        FD_UNROLL
+        for (int j = 0; j < kGroup; ++j)
+          values.at[j] = fmaf(added.at[j], delta_scale, values.at[j]);
+      }
+      store(residual_out + row + i, values, hidden - i);
+      FD_UNROLL
+      for (float value : values.at) squares = fmaf(value, value, squares);
+      if (i == first) kept = values;
+    }
+    const float scale = 1 / sqrtf(reduce_block(squares, Add(), shared.waves) / hidden + epsilon);
+    for (int i = first; i < hidden; i += step) {
+      if (i != first) kept = load<kGroup>(residual_out + row + i, hidden - i);
+      const auto weights = load<kGroup>(weight + i, hidden - i);
+      FD_UNROLL
+      for (int j = 0; j < kGroup; ++j) kept.at[j] = kept.at[j] * scale * weights.at[j];
+      store(out + row + i, kept, hidden - i);
+      if (out_fp32) store(out_fp32 + row + i, kept, hidden - i);
+    }
+  }
+};
+
+inline void add_rms_norm(const NormArgs& a, const Queue& queue) {
+  launch(AddRmsNorm{a}, a.tokens, row_threads(ceil_div(a.hidden, kGroup), queue), queue);
+}
+
+struct TakeRows : TakeRowsArgs {
+  static constexpr int kThreads = kRowThreads, kBytes = sizeof(Vector);
+  using Shared = NoShared;
+
+  FD_DEVICE void operator()(Shared&) const {
+    const int64_t row = rows[block_index()];
+    const bool exists = row >= 0 && row < source_rows;
+    for (int64_t i = thread_index() * kBytes; i < row_bytes; i += block_threads() * kBytes) {
+      store_run(out + block_index() * row_bytes + i,
+                load_run<kBytes>(source + row * row_bytes + i, exists ? row_bytes - i : 0),
+                row_bytes - i);
+    }
+  }
+};
+
+inline void take_rows(const TakeRowsArgs& a, const Queue& queue) {
+  launch(TakeRows{a}, a.count, row_threads(ceil_div(a.row_bytes, TakeRows::kBytes), queue), queue);
+}
+
+}  // namespace fd::gpu

@@ -1,0 +1,179 @@
+// The GEMM for many rows, dense or grouped. A workgroup takes kRowTiles x 16 rows by 128 outputs,
+// and moves both operands through LDS a tile of k at a time, ahead of the arithmetic.
+#pragma once
+
+#include <type_traits>
+
+#include "product.h"
+
+namespace fd::gpu {
+
+constexpr int kTiledPanels = 8;
+constexpr int kTiledBands = 8;  // that run side by side, and share each weight in the L2 cache
+
+template <int kRowTiles>
+struct TiledGemm : Product {
+  static constexpr int kThreads = kTiledThreads, kWaves = kThreads / kWave;
+  static constexpr int kWavesDown = kWaves == 8 || kRowTiles == 8 ? 2 : 1;
+  static constexpr int kWavesAcross = kWaves / kWavesDown;
+  // A wave's share, in tiles and in pairs of panels.
+  static constexpr int kDown = kRowTiles / kWavesDown, kPairs = kTiledPanels / kWavesAcross / 2;
+  static constexpr int kLeftCopies = kRowTiles * kTileVectors / kThreads;
+  static constexpr int kRightCopies = kTiledPanels * kTileVectors / kThreads;
+  // The finished segments' total waits in LDS where a second set of sums would not fit registers.
+  static constexpr int kSums = kDown * kPairs * 2;
+  static constexpr bool kTotalInShared = kSums * kLaneRows * kLaneColumns > 64;
+
+  using Pair = Sums[2];
+
+  struct Stage {
+    Vector left[kRowTiles][kTileVectors], right[kTiledPanels][kTileVectors];
+  };
+
+  struct Totals {
+    Sums totals[kSums][kThreads];
+  };
+
+  struct Shared : std::conditional_t<kTotalInShared, Totals, NoShared> {
+    Stage stages[kTiledStages];
+  };
+
+  // A thread's share of the copies.
+  struct Loader {
+    const Bf16 *left[kLeftCopies], *right[kRightCopies];
+    Place left_at, right_at;
+    int step, k;
+    Copies<kLeftCopies + kRightCopies> copies;
+
+    FD_DEVICE Loader(const Product& p, const Band& band, int panel)
+        : left_at{thread_index() % kTileVectors / 4, thread_index() % 4},
+          right_at(packed_place(thread_index() % kTileVectors)),
+          step(p.weights.tile_stride()),
+          k(p.k) {
+      FD_UNROLL
+      for (int i = 0; i < kLeftCopies; ++i)
+        left[i] = p.input(band, {tile_of(i) * kTileRows + left_at.row, left_at.group});
+      FD_UNROLL
+      for (int i = 0; i < kRightCopies; ++i)
+        right[i] = p.weights.at(band.matrix, panel + tile_of(i), right_at);
+    }
+
+    static FD_DEVICE int tile_of(int copy) {
+      return (copy * kThreads + thread_index()) / kTileVectors;
+    }
+
+    FD_DEVICE void start(int tile, Stage& stage, const Bf16* readable) {
+      const bool has_left = tile * kTileDepth + left_at.group * kGroup < k;
+      const bool has_right = tile * kTileDepth + right_at.group * kGroup < k;
+      FD_UNROLL
+      for (int i = 0; i < kLeftCopies; ++i) {
+        copies.start(
+            i, &stage.left[tile_of(i)][shared_index(left_at)],
+            reinterpret_cast<const Vector*>(has_left ? left[i] + tile * kTileDepth : readable),
+            has_left);
+      }
+      FD_UNROLL
+      for (int i = 0; i < kRightCopies; ++i) {
+        copies.start(kLeftCopies + i, &stage.right[tile_of(i)][shared_index(right_at)],
+                     reinterpret_cast<const Vector*>(has_right ? right[i] + tile * step : readable),
+                     has_right);
+      }
+    }
+  };
+
+  constexpr int side_by_side() const { return least(kTiledBands, band_count); }
+  constexpr int column_blocks() const { return ceil_div(panels, kTiledPanels); }
+
+  constexpr int64_t blocks() const {
+    return round_up(band_count, side_by_side()) * column_blocks() * (partials ? segments : 1);
+  }
+
+  // Gives each die a run of neighbouring workgroups in place of every kDies-th one.
+  static FD_DEVICE int neighbourly_index() {
+    constexpr int kRun = 64, kWindow = kDies * kRun;
+    const int index = block_index(), first = index / kWindow * kWindow;
+    return first + kWindow > grid_blocks() ? index
+                                           : first + index % kDies * kRun + index % kWindow / kDies;
+  }
+
+  FD_DEVICE void operator()(Shared& shared) const {
+    const int index = neighbourly_index(), split = partials ? segments : 1;
+    const int across = index / side_by_side(), rest = across / column_blocks();
+    const int panel = across % column_blocks() * kTiledPanels, first_segment = rest % split;
+    const int band_index = rest / split * side_by_side() + index % side_by_side();
+    if (band_index >= band_count) return;
+    const Band own = band(band_index, kRowTiles * kTileRows);
+    if (own.count == 0) return;
+
+    const int down = wave_index() / kWavesAcross * kDown,
+              pair = wave_index() % kWavesAcross * kPairs;
+    const int end = tiles_before(own, partials ? first_segment + 1 : segments);
+    int tile = tiles_before(own, first_segment), stage = 0;
+    Loader loader(*this, own, panel);
+    const auto fetch = [&](int ahead) {
+      if (tile + ahead < end)
+        loader.start(tile + ahead, shared.stages[(stage + ahead) % kTiledStages], x);
+      loader.copies.end_batch();
+    };
+    FD_UNROLL
+    for (int ahead = 0; ahead < kTiledStages - 1; ++ahead) fetch(ahead);
+
+    Pair sums[kDown][kPairs] = {};
+    Sums totals[kSums] = {};
+    const auto with_totals = [&](const auto& visit) {
+      FD_UNROLL
+      for (int n = 0; n < kSums; ++n) {
+        Sums& sum = sums[n / 2 / kPairs][n / 2 % kPairs][n % 2];
+        if constexpr (kTotalInShared) {
+          visit(sum, shared.totals[n][thread_index()]);
+        } else {
+          visit(sum, totals[n]);
+        }
+      }
+    };
+    for (bool first = true;; first = false) {
+      FD_ROLLED
+      for (const int stop = least(end, tile + segment_tiles); tile < stop; ++tile) {
+        loader.copies.finish();
+        barrier();
+        fetch(kTiledStages - 1);
+        multiply_stage(shared.stages[stage], down, pair, sums);
+        stage = stage + 1 == kTiledStages ? 0 : stage + 1;
+      }
+      if (!first) with_totals([](Sums& sum, Sums total) { add(sum, total); });
+      if (tile >= end) break;
+      with_totals([](Sums& sum, Sums& total) { total = sum, sum = Sums{}; });
+    }
+
+    FD_UNROLL
+    for (int i = 0; i < kDown; ++i) {
+      FD_UNROLL
+      for (int j = 0; j < kPairs; ++j)
+        write(own, (down + i) * kTileRows, panel + 2 * (pair + j), first_segment, sums[i][j]);
+    }
+  }
+
+  static FD_DEVICE void multiply_stage(const Stage& stage, int down, int pair,
+                                       Pair (&sums)[kDown][kPairs]) {
+    const int lane = lane_index();
+    Fragment right[kPairs][2];
+    FD_UNROLL
+    for (int j = 0; j < 2 * kPairs; ++j) {
+      FD_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        right[j / 2][j % 2].at[v] = stage.right[2 * pair + j][shared_index(right_place(lane, v))];
+    }
+    FD_UNROLL
+    for (int i = 0; i < kDown; ++i) {
+      Fragment left;
+      FD_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        left.at[v] = stage.left[down + i][shared_index(left_place(lane, v))];
+      FD_UNROLL
+      for (int j = 0; j < 2 * kPairs; ++j)
+        multiply(sums[i][j / 2][j % 2], left, right[j / 2][j % 2]);
+    }
+  }
+};
+
+}  // namespace fd::gpu

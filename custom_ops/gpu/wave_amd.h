@@ -1,0 +1,78 @@
+// The wave primitives on AMD GPUs.
+#pragma once
+
+#include <hip/hip_runtime.h>
+
+#define FD_DEVICE __device__ inline __attribute__((always_inline))
+#define FD_UNROLL _Pragma("unroll")
+#define FD_ROLLED _Pragma("nounroll")
+#define FD_PRAGMA(text) _Pragma(#text)
+#define FD_UNROLL_BY(count) FD_PRAGMA(unroll count)
+
+namespace fd::gpu {
+
+using Bf16x8 = __bf16 __attribute__((vector_size(16)));
+using Words4 = uint32_t __attribute__((vector_size(16)));
+
+FD_DEVICE int thread_index() { return threadIdx.x; }
+FD_DEVICE int block_threads() { return blockDim.x; }
+FD_DEVICE int block_index() { return blockIdx.x; }
+FD_DEVICE int grid_blocks() { return gridDim.x; }
+FD_DEVICE void barrier() { __syncthreads(); }
+
+// Tells the compiler that a value may live in a scalar register.
+FD_DEVICE int same_in_wave(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+FD_DEVICE uint32_t shuffle_word(uint32_t word, int lane) {
+  return __builtin_amdgcn_ds_bpermute(4 * lane, word);
+}
+
+#ifdef __GFX11__
+// The vector of lane ^ 16.
+FD_DEVICE Vector other_half(Vector vector) {
+  for (uint32_t& word : vector.words)
+    word = __builtin_amdgcn_permlanex16(word, word, 0x76543210, 0xfedcba98, false, false);
+  return vector;
+}
+#endif
+
+FD_DEVICE int atomic_add(int* at, int value) { return atomicAdd(at, value); }
+
+FD_DEVICE void atomic_add(int64_t* at, int64_t value) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(at), value);
+}
+
+FD_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+
+FD_DEVICE uint32_t round_pair(float low, float high) {
+  using Pair = __bf16 __attribute__((vector_size(4)));
+  return __builtin_bit_cast(uint32_t, Pair{static_cast<__bf16>(low), static_cast<__bf16>(high)});
+}
+
+// For memory that is read once, and should not push the activations out of the caches.
+FD_DEVICE Vector load_once(const Vector* at) {
+  return __builtin_bit_cast(Vector,
+                            __builtin_nontemporal_load(reinterpret_cast<const Words4*>(at)));
+}
+
+// Keeps the compiler from moving instructions across, as it would move loads down to their use.
+FD_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
+template <class K>
+__global__ __launch_bounds__(K::kThreads)
+    __attribute__((amdgpu_waves_per_eu(2))) void run(const K kernel) {
+  __shared__ typename K::Shared shared;
+  kernel(shared);
+}
+
+template <class K>
+const char* enqueue(K kernel, int blocks, int threads, void* stream) {
+  void* arguments[] = {&kernel};
+  const hipError_t error = hipLaunchKernel(reinterpret_cast<const void*>(run<K>), blocks, threads,
+                                           arguments, 0, static_cast<hipStream_t>(stream));
+  return error == hipSuccess ? nullptr : hipGetErrorString(error);
+}
+
+}  // namespace fd::gpu
+
+#include "matrix_amd.h"

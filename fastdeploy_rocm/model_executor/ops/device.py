@@ -1,0 +1,217 @@
+"""The devices that ops run on. Everything in which a GPU differs from the CPU is here."""
+
+import ctypes
+import gc
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import DTypeLike, NDArray
+from paddle import Tensor
+
+from fastdeploy_rocm.host import free_memory
+
+from .graphs import CpuGraphSet, GpuGraphSet, GraphSet
+from .library import control, isa, num_threads, run_op
+from .tensors import share_array
+
+Upload = Callable[[int, int], Tensor]
+"""(rows written, rows wanted) -> the first rows of a tensor that keeps its address."""
+
+_log = logging.getLogger("fastdeploy_rocm")
+
+
+class Device:
+    """The CPU, and the interface of every device."""
+
+    is_gpu = False
+    # Held while a model loads or steps, where two must not do so at once.
+    lock: AbstractContextManager[Any] = nullcontext()
+
+    def __init__(self, place: Any) -> None:
+        self.place = place
+        self.like = paddle.empty([1], "int32", device=place)  # tells an op where to allocate
+        self.experts_read = self.zeros([1], np.int64)
+
+    def __str__(self) -> str:
+        return f"{isa()}, {num_threads()} threads"
+
+    def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
+        return run_op("fd_new_zeros", self.like, share_array(np.zeros(1, dtype)), list(shape))[0]
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        """The tensor if it is on this device, else a copy that is."""
+        return tensor if device_of(tensor) is self else tensor.to(self.place)
+
+    def input_buffer(self, shape: Sequence[int], dtype: DTypeLike) -> tuple[NDArray[Any], Upload]:
+        """An array to fill, and its upload. Until `synchronize`, leave what was uploaded alone."""
+        array = np.zeros(shape, dtype)
+        first = lru_cache(256)(lambda rows: share_array(array[:rows]))
+        return array, lambda _, rows: first(rows)
+
+    def graph_set(self) -> GraphSet:
+        return CpuGraphSet()
+
+    def synchronize(self) -> None:
+        """Waits for all the ops that have been called."""
+
+    def free_memory(self) -> int:
+        return free_memory()
+
+    def release_unused_memory(self) -> None:
+        """Makes what earlier models and tensors held count as free."""
+
+    def verify(self) -> None:
+        """Raises ValueError if the device's kernels disagree with the CPU's."""
+
+
+class _Facts(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("arch", ctypes.c_char_p),
+        ("wave", ctypes.c_int64),
+        ("compute_units", ctypes.c_int64),
+        ("free_bytes", ctypes.c_size_t),
+        ("total_bytes", ctypes.c_size_t),
+    )
+
+
+_gpu_facts = control("gpu_facts", ctypes.c_char_p, ctypes.c_int, ctypes.POINTER(_Facts))
+_hip_fault = control("hip_fault", ctypes.c_char_p)
+
+
+class Gpu(Device):
+    is_gpu = True
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        facts = self._facts()
+        self.name, self.arch = facts.name.decode(), facts.arch.decode()
+        self.compute_units, self.total_memory = facts.compute_units, facts.total_bytes
+        # Models share the device's stream, and a capture would take in another model's step.
+        self.lock = threading.RLock()
+        self._verified = self._under_test = False
+        super().__init__(paddle.CustomPlace("rocm", index))
+
+    def _facts(self) -> _Facts:
+        facts = _Facts()
+        if fault := _gpu_facts(self.index, facts):
+            raise ValueError(f"rocm:{self.index} cannot be used: {fault.decode()}")
+        return facts
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.arch}, {self.compute_units} compute units)"
+
+    def input_buffer(self, shape: Sequence[int], dtype: DTypeLike) -> tuple[NDArray[Any], Upload]:
+        tensor = self.zeros(shape, dtype)
+        pinned = run_op("fd_new_pinned", self.like, int(tensor.size) * tensor.element_size())[0]
+        array = np.from_dlpack(pinned).view(dtype).reshape(shape)
+        first = lru_cache(256)(lambda rows: tensor[:rows])
+
+        def upload(written: int, rows: int) -> Tensor:
+            run_op("fd_upload", tensor, pinned, 0, written * array.strides[0])
+            return first(rows)
+
+        return array, upload
+
+    def graph_set(self) -> GraphSet:
+        return GpuGraphSet(self.place)
+
+    def synchronize(self) -> None:
+        paddle.device.synchronize(self.place)
+
+    def free_memory(self) -> int:
+        return self._facts().free_bytes
+
+    def release_unused_memory(self) -> None:
+        gc.collect()
+        with paddle.device.device_guard(self.place):
+            paddle.device.empty_cache()
+
+    def verify(self) -> None:
+        if self._verified:
+            return
+        from .check.compare import quick_check  # which is built on the ops that call this
+
+        with self.lock:
+            if not self._verified and not self._under_test:
+                with self.unverified():
+                    quick_check(self)
+                self._verified = True
+
+    @contextmanager
+    def unverified(self) -> Iterator[None]:
+        """Lets this thread call ops in order to check them."""
+        with self.lock:
+            try:
+                self._under_test = True
+                yield
+            finally:
+                self._under_test = False
+
+
+_gpus: dict[int, Gpu] = {}
+
+
+def _gpu(index: int) -> Gpu:
+    return _gpus.get(index) or _gpus.setdefault(index, Gpu(index))
+
+
+@cache
+def cpu() -> Device:
+    return Device(paddle.CPUPlace())
+
+
+def device_of(tensor: Tensor) -> Device:
+    place = tensor.place
+    if place.is_cpu_place():
+        return cpu()
+    if not place.is_custom_place() or place.custom_device_type() != "rocm":
+        raise ValueError(f"tensors must be on the CPU or a rocm device, not on {place}")
+    return _gpu(place.custom_device_id())
+
+
+def current_device() -> Device:
+    """The one on which Paddle makes new tensors."""
+    return device_of(paddle.empty([1]))
+
+
+def _has_gpu() -> bool:
+    return any(name.startswith("rocm") for name in paddle.device.get_available_custom_device())
+
+
+def find_gpu() -> Gpu:
+    """Paddle's current GPU, else the first. Raises ValueError, with the reason, if none works."""
+    if _has_gpu():
+        kind, _, index = paddle.get_device().partition(":")
+        return _gpu(int(index) if kind == "rocm" else 0)
+    if fault := _hip_fault():
+        cause = f"ROCm is not installed ({fault.decode()})"
+    elif "rocm" not in paddle.device.get_all_custom_device_type():
+        cause = (
+            "Paddle has not loaded the plugin; install fastdeploy_rocm again where ROCm's "
+            "compiler is, and leave CUSTOM_DEVICE_ROOT unset"
+        )
+    else:
+        cause = "ROCm finds no GPU; check HIP_VISIBLE_DEVICES, and your access to /dev/kfd"
+    raise ValueError(f"there is no rocm device: {cause}")
+
+
+def open_device(name: str) -> Device:
+    """The verified device for 'auto', 'cpu' or 'rocm'."""
+    if name == "cpu" or (name == "auto" and not _has_gpu()):
+        return cpu()
+    try:
+        gpu = find_gpu()
+    except ValueError as fault:
+        if name != "auto":
+            raise
+        _log.warning("Running on the CPU, because %s", fault)
+        return cpu()
+    gpu.verify()
+    return gpu

@@ -1,0 +1,62 @@
+"""What ops do on a GPU alone. tests/ops runs there too."""
+
+import numpy as np
+import paddle
+import pytest
+from numpy.testing import assert_array_equal
+from reference import array, bf16, ints, normal, tensor
+
+from fastdeploy_rocm.model_executor import ops
+
+rng = np.random.default_rng(0)
+
+
+def test_results_stay_on_the_device_and_devices_do_not_mix():
+    x, weight = bf16(normal(rng, 2, 8)), bf16(normal(rng, 3, 8))
+    assert ops.skinny_gemm(x, weight).place.is_custom_place()
+    assert ops.skinny_gemm(x.cpu(), weight.cpu()).place.is_cpu_place()
+    for arguments in [
+        (x, weight.cpu()),
+        (x.cpu(), ops.pack_weight(weight)),
+        (x, ops.pack_weight(weight.cpu())),
+        (x, weight, tensor(np.ones(3)).cpu()),
+    ]:
+        with pytest.raises(ValueError, match="different devices"):
+            ops.skinny_gemm(*arguments)
+
+
+def test_ops_follow_paddles_stream():
+    x, weight = bf16(normal(rng, 2, 600)), bf16(normal(rng, 30, 600))
+    expected, stream = array(ops.skinny_gemm(x, weight)), paddle.device.Stream()
+    with paddle.device.stream_guard(stream):
+        result = ops.skinny_gemm(x, weight)
+    stream.synchronize()
+    assert_array_equal(array(result), expected)
+
+
+@pytest.mark.parametrize("outside", [-2, 1 << 30])
+def test_an_index_out_of_range_touches_no_memory(outside):
+    table = ops.pack_weight(bf16(np.ones((4, 8))))
+    assert array(ops.embedding(ints([outside, 1]), table)).tolist() == [[0] * 8, [1] * 8]
+    assert not array(ops.take_rows(tensor(np.ones((2, 9))), ints([outside]))).any()
+    x, ids = bf16(np.ones((1, 8))), tensor([[outside]], np.int64)
+    assert not array(ops.expert_ffn(x, ids, ops.PackedExperts(2, 8, 8))).any()
+
+    cache, ones = ops.new_kv_cache(16, 1, 8), tensor(np.ones((1, 24)))
+    queries = ops.rotary_cache(ones, tensor(np.ones((1, 8))), ints([outside]), cache, 1)
+    assert not array(cache).any()
+    for layout in [
+        ([outside], [0, 1], [0, 1], [0]),
+        ([0], [0, outside], [0, 1], [0]),
+        ([3], [0, 1], [0, outside], [0]),
+        ([0], [0, 1], [0, 1], [outside]),
+    ]:
+        assert array(ops.paged_attention(queries, cache, *map(ints, layout), 16, 1.0)).shape == (
+            1,
+            8,
+        )
+
+    logits, reals = tensor([[0, 1]]), tensor([[0, 1, 0, 1, 0, 0]])
+    integers = tensor([[0, 0, 0, 0, 0, 1, 2]], np.int64)
+    assert array(ops.sample(logits, reals, integers, ints([outside] * 2))).tolist() == [1]
+    assert np.isnan(array(ops.top_logprobs(logits, ints([outside]), 1)[1])).all()

@@ -138,9 +138,8 @@ inline void attention(Trial& t, int length, int kv_heads, int sharing, int dim, 
   }
   const int64_t tokens = positions.size(), blocks = table.size(),
                 groups = ceil_div(blocks * block_size, kPanel);
-  // Padding within a head has to be zero.
-  const std::vector<Bf16> empty(groups * kv_heads * 2 * kPanel * round_up(dim, kPanel),
-                                dim % kPanel ? 0 : 0xffff);
+  const int padded = cached_head_size(dim, t.device.depth == kGpuDepth);
+  const std::vector<Bf16> empty(groups * kv_heads * 2 * kPanel * padded, dim < padded ? 0 : 0xffff);
   const KvCache cache{t.put(empty), groups, kv_heads, dim};
   float* angles = t.blank<float>(tokens * dim);
   Bf16* queries = t.blank<Bf16>(tokens * width);

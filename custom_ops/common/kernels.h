@@ -19,6 +19,11 @@ constexpr int kMaxHeadDim = 256;
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// A head's length in the KV cache, where it is padded with zeros.
+constexpr int cached_head_size(int64_t head_dim, bool on_gpu) {
+  return !on_gpu ? round_up(head_dim, kPanel) : head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : 256;
+}
+
 // Source rows [16 i, 16 i + 16) become panel `first_panel + i * panel_step` of one matrix.
 struct PackArgs {
   const Bf16* source;
@@ -103,7 +108,7 @@ struct RotaryTableArgs {
   int64_t tokens, half;
 };
 
-// One layer's cache is [groups][kv_heads][keys, values][16 slots * padded head size]. Slot s lies
+// One layer's cache is [groups][kv_heads][keys, values][16 slots * cached_head_size]. Slot s lies
 // in group s / 16 whatever the block size.
 struct KvCache {
   Bf16* data;

@@ -10,7 +10,7 @@ namespace fd::FD_ISA {
 
 // A page is one head's keys, or values, for one group of 16 slots.
 FD_INLINE int64_t page_size(const KvCache& cache) {
-  return kPanel * round_up(cache.head_dim, kPanel);
+  return kPanel * cached_head_size(cache.head_dim, false);
 }
 
 // The page of values follows the page of keys.

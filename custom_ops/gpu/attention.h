@@ -95,7 +95,7 @@ struct Attention : AttentionPlan {
 
   FD_DEVICE void finish(const Attended<kPieces>& merged, int i, int row, int first_dim, int part,
                         int count) const {
-    const int column = first_column(lane_index()), size = cache_row_size(cache);
+    const int column = first_column(lane_index());
     FD_UNROLL
     for (int n = 0; n < kPieces * kLaneColumns; ++n) {
       const int p = n / kLaneColumns, c = n % kLaneColumns,
@@ -103,7 +103,6 @@ struct Attention : AttentionPlan {
       Floats<4> values;
       FD_UNROLL
       for (int e = 0; e < 4; ++e) values.at[e] = merged.values[p][e].at[i][c];
-      if (dim >= size) continue;
       if (partials) {
         *reinterpret_cast<Floats<4>*>(partial(row, part) + dim) = values;
       } else {
@@ -111,7 +110,7 @@ struct Attention : AttentionPlan {
       }
     }
     if (!partials || first_dim + column > 0) return;
-    *reinterpret_cast<Floats<2>*>(partial(row, part) + size) = {merged.top[i], merged.total[i]};
+    *reinterpret_cast<Floats<2>*>(partial(row, part) + kDims) = {merged.top[i], merged.total[i]};
     if (part == 0) used[row] = count;
   }
 };
@@ -175,9 +174,9 @@ inline void attention(const AttentionArgs& a, const Queue& queue) {
     plan.partials = scratch<float>(parts * rows * plan.part_size(), queue);
     plan.used = scratch<int>(rows, queue);
   }
-  if (a.cache.head_dim <= 64) {
+  if (cache_row_size(a.cache) == 64) {
     launch_attention<64>(plan, queue);
-  } else if (a.cache.head_dim <= 128) {
+  } else if (cache_row_size(a.cache) == 128) {
     launch_attention<128>(plan, queue);
   } else {
     launch_attention<256>(plan, queue);

@@ -105,9 +105,14 @@ class AttentionUnit {
       next = cache_row(begin + kTileDepth);
       Sums scores[2] = {score(rows, 0), score(rows, 1)};
       const Fragment weights = soften(scores, begin, state);
+      // The keys of each group that the lane holds.
+      uint32_t own[kVectors / kLaneRows][kGroup];
       FD_UNROLL
-      for (int p = 0; p < kPieces; ++p)
-        add_values(weights, rows, first_dim + p * kPiece, state.values[p]);
+      for (int n = 0; n < kVectors / kLaneRows * kGroup; ++n)
+        own[n / kGroup][n % kGroup] =
+            shuffle(rows, right_place(lane_index(), n / kGroup).group * kGroup + n % kGroup);
+      FD_UNROLL
+      for (int p = 0; p < kPieces; ++p) add_values(weights, own, first_dim, p, state.values[p]);
     }
     FD_UNROLL
     for (float& total : state.total) total = reduce_lanes<kRowLanes>(total, Add());
@@ -130,12 +135,9 @@ class AttentionUnit {
     return key_row(a_.cache, least<uint32_t>(slot, a_.cache.groups * kPanel - 1), kv_head_);
   }
 
-  // Dimensions past the row's end repeat its last, and meet zeros or are not written out.
   template <class Wide>
-  FD_DEVICE Wide read(uint32_t row, int dim) const {
-    const int size = cache_row_size(a_.cache);
-    return *reinterpret_cast<const Wide*>(a_.cache.data + uint64_t{row} * size +
-                                          least<int>(dim, size - sizeof(Wide) / sizeof(Bf16)));
+  FD_DEVICE Wide read(uint32_t row, int dim, int further) const {
+    return *reinterpret_cast<const Wide*>(a_.cache.data + dim + uint64_t{row} * kDims + further);
   }
 
   FD_DEVICE Sums score(uint32_t rows, int tile) const {
@@ -146,7 +148,7 @@ class AttentionUnit {
       const uint32_t row = shuffle(rows, key_of(tile, place.row));
       FD_UNROLL
       for (int t = 0; t < kDims / kTileDepth; ++t)
-        keys[t].at[v] = read<Vector>(row, t * kTileDepth + place.group * kGroup);
+        keys[t].at[v] = read<Vector>(row, place.group * kGroup, t * kTileDepth);
     }
     Sums sums{};
     FD_UNROLL
@@ -186,8 +188,8 @@ class AttentionUnit {
   }
 
   // A lane reads four dimensions of its eight keys, and transposes them into four vectors.
-  FD_DEVICE void add_values(const Fragment& weights, uint32_t rows, int first_dim,
-                            Sums (&values)[4]) const {
+  FD_DEVICE void add_values(const Fragment& weights, const uint32_t (*rows)[kGroup], int first_dim,
+                            int piece, Sums (&values)[4]) const {
     Fragment columns[4];
     FD_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -195,14 +197,14 @@ class AttentionUnit {
       Run<uint32_t, 2> pairs[kGroup];
       FD_UNROLL
       for (int key = 0; key < kGroup; ++key) {
-        const uint32_t row = shuffle(rows, place.group * kGroup + key) + kPanel;
-        pairs[key] = read<Run<uint32_t, 2>>(row, first_dim + 4 * place.row);
+        pairs[key] = read<Run<uint32_t, 2>>(rows[v / kLaneRows][key], first_dim + 4 * place.row,
+                                            kPanel * kDims + piece * kPiece);
       }
       FD_UNROLL
       for (int n = 0; n < kGroup; ++n) {
         const uint32_t even = pairs[n / 2 * 2].at[n % 2], odd = pairs[n / 2 * 2 + 1].at[n % 2];
-        columns[n % 2 * 2].at[v].words[n / 2] = (even & 0xffff) | odd << 16;
-        columns[n % 2 * 2 + 1].at[v].words[n / 2] = even >> 16 | (odd & 0xffff0000);
+        columns[n % 2 * 2].at[v].words[n / 2] = low_halves(even, odd);
+        columns[n % 2 * 2 + 1].at[v].words[n / 2] = high_halves(even, odd);
       }
     }
     FD_UNROLL

@@ -1,14 +1,16 @@
 // The KV cache's layout, and the rotary embedding that writes to it.
 //
-// A page is 16 slots' rows, each a head padded to a multiple of 16. With values stored by row too,
-// every block size is read at full width, and attention transposes them in registers.
+// A page is 16 slots' rows. With values stored by row too, every block size is read at full width,
+// and attention transposes them in registers.
 #pragma once
 
 #include "runs.h"
 
 namespace fd::gpu {
 
-constexpr int cache_row_size(const KvCache& cache) { return round_up(cache.head_dim, kPanel); }
+constexpr int cache_row_size(const KvCache& cache) {
+  return cached_head_size(cache.head_dim, true);
+}
 
 // The row of a slot's key. That of its value is kPanel further on.
 constexpr uint32_t key_row(const KvCache& cache, uint32_t slot, int head) {

@@ -100,9 +100,10 @@ FD_DEVICE void multiply(Sums& sums, const Fragment& left, const Fragment& right)
 template <int kCount>
 class Copies {
  public:
-  // Copies zeros unless `valid`. `from` must be readable either way.
-  FD_DEVICE void start(int i, Vector* to, const Vector* from, bool valid) {
-    to_[i] = to, held_[i] = *from, valid_[i] = valid;
+  // Copies zeros unless `exists`.
+  FD_DEVICE void start(int i, Vector* to, const Vector* from, bool exists) {
+    to_[i] = to, held_[i] = Words{};
+    if (exists) held_[i] = __builtin_bit_cast(Words, *from);
   }
 
   FD_DEVICE void end_batch() { keep_order(); }
@@ -110,18 +111,13 @@ class Copies {
   // Completes all batches but the last kTiledStages - 2.
   FD_DEVICE void finish() {
     FD_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      Vector vector;
-      FD_UNROLL
-      for (int w = 0; w < 4; ++w) vector.words[w] = valid_[i] ? held_[i].words[w] : 0;
-      *to_[i] = vector;
-    }
+    for (int i = 0; i < kCount; ++i) *to_[i] = __builtin_bit_cast(Vector, held_[i]);
   }
 
  private:
-  Vector held_[kCount];
+  using Words = uint32_t __attribute__((vector_size(16)));
+  Words held_[kCount];
   Vector* to_[kCount];
-  bool valid_[kCount];
 };
 
 }  // namespace fd::gpu

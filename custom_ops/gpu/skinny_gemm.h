@@ -7,12 +7,13 @@
 namespace fd::gpu {
 
 constexpr int kSkinnyThreads = 512;
-constexpr int kSkinnyTiles = 8;  // of weights, that a wave has in flight
+constexpr int kSkinnyTiles = 8;  // the most tiles of weights that a wave has in flight
 
 // If kFolds, a workgroup's waves are the segments, and add them up. Else it is one wave.
 template <int kPanels, bool kFolds>
 struct SkinnyGemm : Product {
-  static constexpr int kThreads = kFolds ? kSkinnyThreads : kWave, kDepth = kSkinnyTiles / kPanels;
+  static constexpr int kThreads = kFolds ? kSkinnyThreads : kWave;
+  static constexpr int kDepth = kSkinnyTiles / most(kPanels, kVectors);
 
   struct Shared {
     Sums later[kFolds ? kThreads / kWave - 1 : 1][kPanels][kFolds ? kWave : 1];

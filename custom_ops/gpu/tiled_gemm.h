@@ -40,44 +40,51 @@ struct TiledGemm : Product {
 
   // A thread's share of the copies.
   struct Loader {
+    static constexpr int kTileStep = kThreads / kTileVectors;  // from one copy to the next
     const Bf16 *left[kLeftCopies], *right[kRightCopies];
     Place left_at, right_at;
-    int step, k;
+    int first, step, rest;  // the last counts the values of k that are still to come
     Copies<kLeftCopies + kRightCopies> copies;
 
-    FD_DEVICE Loader(const Product& p, const Band& band, int panel)
+    FD_DEVICE Loader(const Product& p, const Band& band, int panel, int tile)
         : left_at{thread_index() % kTileVectors / 4, thread_index() % 4},
           right_at(packed_place(thread_index() % kTileVectors)),
+          first(thread_index() / kTileVectors),
           step(p.weights.tile_stride()),
-          k(p.k) {
-      FD_UNROLL
-      for (int i = 0; i < kLeftCopies; ++i)
-        left[i] = p.input(band, {tile_of(i) * kTileRows + left_at.row, left_at.group});
-      FD_UNROLL
-      for (int i = 0; i < kRightCopies; ++i)
-        right[i] = p.weights.at(band.matrix, panel + tile_of(i), right_at);
-    }
-
-    static FD_DEVICE int tile_of(int copy) {
-      return (copy * kThreads + thread_index()) / kTileVectors;
-    }
-
-    FD_DEVICE void start(int tile, Stage& stage, const Bf16* readable) {
-      const bool has_left = tile * kTileDepth + left_at.group * kGroup < k;
-      const bool has_right = tile * kTileDepth + right_at.group * kGroup < k;
+          rest(p.k - tile * kTileDepth) {
       FD_UNROLL
       for (int i = 0; i < kLeftCopies; ++i) {
-        copies.start(
-            i, &stage.left[tile_of(i)][shared_index(left_at)],
-            reinterpret_cast<const Vector*>(has_left ? left[i] + tile * kTileDepth : readable),
-            has_left);
+        const int row = (first + i * kTileStep) * kTileRows + left_at.row;
+        left[i] = p.input(band, {row, left_at.group}) + tile * kTileDepth;
       }
       FD_UNROLL
-      for (int i = 0; i < kRightCopies; ++i) {
-        copies.start(kLeftCopies + i, &stage.right[tile_of(i)][shared_index(right_at)],
-                     reinterpret_cast<const Vector*>(has_right ? right[i] + tile * step : readable),
-                     has_right);
+      for (int i = 0; i < kRightCopies; ++i)
+        right[i] = p.weights.at(band.matrix, panel + first + i * kTileStep, right_at) + tile * step;
+    }
+
+    FD_DEVICE void start_next(Stage& stage) {
+      if (rest >= kTileDepth) {
+        start(stage, true, true);
+      } else {
+        start(stage, left_at.group * kGroup < rest, right_at.group * kGroup < rest);
       }
+      rest -= kTileDepth;
+      FD_UNROLL
+      for (const Bf16*& at : left) at += kTileDepth;
+      FD_UNROLL
+      for (const Bf16*& at : right) at += step;
+    }
+
+    FD_DEVICE void start(Stage& stage, bool has_left, bool has_right) {
+      Vector* to = &stage.left[first][shared_index(left_at)];
+      FD_UNROLL
+      for (int i = 0; i < kLeftCopies; ++i)
+        copies.start(i, to + i * kThreads, reinterpret_cast<const Vector*>(left[i]), has_left);
+      to = &stage.right[first][shared_index(right_at)];
+      FD_UNROLL
+      for (int i = 0; i < kRightCopies; ++i)
+        copies.start(kLeftCopies + i, to + i * kThreads, reinterpret_cast<const Vector*>(right[i]),
+                     has_right);
     }
   };
 
@@ -109,14 +116,13 @@ struct TiledGemm : Product {
               pair = wave_index() % kWavesAcross * kPairs;
     const int end = tiles_before(own, partials ? first_segment + 1 : segments);
     int tile = tiles_before(own, first_segment), stage = 0;
-    Loader loader(*this, own, panel);
-    const auto fetch = [&](int ahead) {
-      if (tile + ahead < end)
-        loader.start(tile + ahead, shared.stages[(stage + ahead) % kTiledStages], x);
+    Loader loader(*this, own, panel, tile);
+    const auto fetch = [&](int ahead, int into) {
+      if (tile + ahead < end) loader.start_next(shared.stages[into]);
       loader.copies.end_batch();
     };
     FD_UNROLL
-    for (int ahead = 0; ahead < kTiledStages - 1; ++ahead) fetch(ahead);
+    for (int ahead = 0; ahead < kTiledStages - 1; ++ahead) fetch(ahead, ahead);
 
     Pair sums[kDown][kPairs] = {};
     Sums totals[kSums] = {};
@@ -136,7 +142,7 @@ struct TiledGemm : Product {
       for (const int stop = least(end, tile + segment_tiles); tile < stop; ++tile) {
         loader.copies.finish();
         barrier();
-        fetch(kTiledStages - 1);
+        fetch(kTiledStages - 1, (stage == 0 ? kTiledStages : stage) - 1);
         multiply_stage(shared.stages[stage], down, pair, sums);
         stage = stage + 1 == kTiledStages ? 0 : stage + 1;
       }

@@ -49,6 +49,13 @@ FD_DEVICE uint32_t round_pair(float low, float high) {
   return __builtin_bit_cast(uint32_t, Pair{static_cast<__bf16>(low), static_cast<__bf16>(high)});
 }
 
+FD_DEVICE uint32_t low_halves(uint32_t a, uint32_t b) {
+  return __builtin_amdgcn_perm(b, a, 0x05040100);
+}
+FD_DEVICE uint32_t high_halves(uint32_t a, uint32_t b) {
+  return __builtin_amdgcn_perm(b, a, 0x07060302);
+}
+
 // For memory that is read once, and should not push the activations out of the caches.
 FD_DEVICE Vector load_once(const Vector* at) {
   return __builtin_bit_cast(Vector,

@@ -40,6 +40,9 @@ FD_DEVICE uint32_t round_pair(float low, float high) {
   return pair;
 }
 
+FD_DEVICE uint32_t low_halves(uint32_t a, uint32_t b) { return __byte_perm(a, b, 0x5410); }
+FD_DEVICE uint32_t high_halves(uint32_t a, uint32_t b) { return __byte_perm(a, b, 0x7632); }
+
 FD_DEVICE Vector load_once(const Vector* at) {
   Vector v;
   asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -48,7 +51,10 @@ FD_DEVICE Vector load_once(const Vector* at) {
   return v;
 }
 
-FD_DEVICE void keep_order() { __syncwarp(); }
+// A branch that is never taken: the assembler moves loads across anything less.
+FD_DEVICE void keep_order() {
+  while (gridDim.z != 1) __nanosleep(0);
+}
 
 struct Fragment {
   Vector at[kVectors];
@@ -68,6 +74,11 @@ constexpr Place packed_place(int index) { return {index / 4, index % 4}; }
 constexpr int shared_index(Place place) { return packed_index(place); }
 
 FD_DEVICE void multiply(Sums& sums, const Fragment& left, const Fragment& right) {
+  // The instruction wants these words in another order. Multiplying by a 1 that the assembler
+  // cannot see makes it move them once for each fragment, and not for each use.
+  Fragment a;
+  FD_UNROLL
+  for (int n = 0; n < 8; ++n) a.at[n / 4].words[n % 4] = left.at[n / 4].words[n % 4] * gridDim.y;
   FD_UNROLL
   for (int w = 0; w < 4; w += 2) {
     FD_UNROLL
@@ -76,8 +87,8 @@ FD_DEVICE void multiply(Sums& sums, const Fragment& left, const Fragment& right)
           "{%8, %9}, {%0, %1, %2, %3};"
           : "+f"(sums.at[0][2 * v]), "+f"(sums.at[0][2 * v + 1]), "+f"(sums.at[1][2 * v]),
             "+f"(sums.at[1][2 * v + 1])
-          : "r"(left.at[0].words[w]), "r"(left.at[1].words[w]), "r"(left.at[0].words[w + 1]),
-            "r"(left.at[1].words[w + 1]), "r"(right.at[v].words[w]), "r"(right.at[v].words[w + 1]));
+          : "r"(a.at[0].words[w]), "r"(a.at[1].words[w]), "r"(a.at[0].words[w + 1]),
+            "r"(a.at[1].words[w + 1]), "r"(right.at[v].words[w]), "r"(right.at[v].words[w + 1]));
     }
   }
 }
@@ -85,10 +96,11 @@ FD_DEVICE void multiply(Sums& sums, const Fragment& left, const Fragment& right)
 template <int kCount>
 class Copies {
  public:
-  FD_DEVICE void start(int, Vector* to, const Vector* from, bool valid) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
+  FD_DEVICE void start(int, Vector* to, const Vector* from, bool exists) {
+    if (!exists) return void(*to = Vector{});
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(
                      static_cast<uint32_t>(__cvta_generic_to_shared(to))),
-                 "l"(from), "r"(valid ? 16 : 0));
+                 "l"(from));
   }
 
   FD_DEVICE void end_batch() { asm volatile("cp.async.commit_group;"); }
@@ -99,7 +111,7 @@ class Copies {
 };
 
 template <class K>
-__global__ __launch_bounds__(K::kThreads) void run(const __grid_constant__ K kernel) {
+__global__ __launch_bounds__(K::kThreads, 1) void run(const __grid_constant__ K kernel) {
   extern __shared__ Vector memory[];
   kernel(*reinterpret_cast<typename K::Shared*>(memory));
 }

@@ -14,15 +14,16 @@ KvCache checked_cache(const Op& op, const Tensor& cache, int64_t heads, int64_t 
   const int64_t groups = size(cache, 0), kv_heads = size(cache, 1);
   require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0,
           "the query heads must be a multiple of the KV heads");
-  return {op.data<Bf16>(cache, "cache", {groups, kv_heads, 2, kPanel * round_up(head_dim, kPanel)}),
+  return {op.data<Bf16>(cache, "cache",
+                        {groups, kv_heads, 2, kPanel * cached_head_size(head_dim, op.gpu())}),
           groups, kv_heads, head_dim};
 }
 
 Tensors new_kv_cache(const Tensor& like, int64_t slots, int64_t kv_heads, int64_t head_dim) {
   const Op op(like);
   require_head_dim(head_dim);
-  return {op.zeros(DataType::BFLOAT16,
-                   {ceil_div(slots, kPanel), kv_heads, 2, kPanel * round_up(head_dim, kPanel)})};
+  return {op.zeros(DataType::BFLOAT16, {ceil_div(slots, kPanel), kv_heads, 2,
+                                        kPanel * cached_head_size(head_dim, op.gpu())})};
 }
 
 Tensors rotary_table(const Tensor& positions, const Tensor& frequencies) {

@@ -25,6 +25,8 @@ inline int grid_blocks() { return fibers::current.blocks; }
 inline void barrier() { fibers::barrier(); }
 inline void keep_order() {}
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline uint32_t low_halves(uint32_t a, uint32_t b) { return (a & 0xffff) | b << 16; }
+inline uint32_t high_halves(uint32_t a, uint32_t b) { return a >> 16 | (b & 0xffff0000); }
 inline Vector load_once(const Vector* at) { return *at; }
 
 template <class T>

@@ -80,11 +80,17 @@ class AttentionUnit {
       const Place place = left_place(lane, v);
       const int row = least(first_row + place.row, end_row - 1), token = row / sharing;
       const int output = token * a_.heads + kv_head * sharing + row % sharing;
-      FD_UNROLL
-      for (int t = 0; t < kDims / kTileDepth; ++t) {
-        const int dim = t * kTileDepth + place.group * kGroup;
-        queries_[t].at[v] =
-            load_vector(a_.queries + output * a_.cache.head_dim + dim, a_.cache.head_dim - dim);
+      const Bf16* query = a_.queries + output * a_.cache.head_dim + place.group * kGroup;
+      // One test for all the loads, so that they are in flight together.
+      if (a_.cache.head_dim == kDims && is_aligned<Vector>(a_.queries)) {
+        FD_UNROLL
+        for (int t = 0; t < kDims / kTileDepth; ++t)
+          queries_[t].at[v] = *reinterpret_cast<const Vector*>(query + t * kTileDepth);
+      } else {
+        FD_UNROLL
+        for (int t = 0; t < kDims / kTileDepth; ++t)
+          queries_[t].at[v] = load_vector(
+              query + t * kTileDepth, a_.cache.head_dim - t * kTileDepth - place.group * kGroup);
       }
       if (v < kLaneRows) {
         output_rows[v] = row == first_row + place.row ? output : -1;
@@ -98,11 +104,11 @@ class AttentionUnit {
   FD_DEVICE Attended<kPieces> attend(int partition, int first_dim) const {
     auto state = Attended<kPieces>::nothing();
     const int end = least(context, (partition + 1) * kPartition);
-    uint32_t next = cache_row(partition * kPartition);
+    Slot next = find_slot(partition * kPartition);
     FD_ROLLED
     for (int begin = partition * kPartition; begin < end; begin += kTileDepth) {
-      const uint32_t rows = next;
-      next = cache_row(begin + kTileDepth);
+      const uint32_t rows = cache_row(next);
+      next = find_slot(begin + kTileDepth);  // a step ahead, so that nothing waits for the table
       Sums scores[2] = {score(rows, 0), score(rows, 1)};
       const Fragment weights = soften(scores, begin, state);
       // The keys of each group that the lane holds.
@@ -126,13 +132,21 @@ class AttentionUnit {
     return kLaneColumns == 4 ? column / 4 * 8 + 4 * tile + column % 4 : 16 * tile + column;
   }
 
+  struct Slot {
+    uint32_t block, offset;
+  };
+
   // That of key begin + lane. Keys past the context repeat its last, which unlike theirs is
   // written.
-  FD_DEVICE uint32_t cache_row(int begin) const {
+  FD_DEVICE Slot find_slot(int begin) const {
     const uint32_t position = least(begin + lane_index() % kTileDepth, context - 1),
                    size = a_.block_size;
-    const uint32_t slot = table_[position / size] * size + position % size;
-    return key_row(a_.cache, least<uint32_t>(slot, a_.cache.groups * kPanel - 1), kv_head_);
+    return {static_cast<uint32_t>(table_[position / size]), position % size};
+  }
+
+  FD_DEVICE uint32_t cache_row(Slot slot) const {
+    const uint32_t index = slot.block * static_cast<uint32_t>(a_.block_size) + slot.offset;
+    return key_row(a_.cache, least<uint32_t>(index, a_.cache.groups * kPanel - 1), kv_head_);
   }
 
   template <class Wide>

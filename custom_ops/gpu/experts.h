@@ -136,20 +136,25 @@ struct Combine : CombineArgs {
   constexpr int threads_per_row() const { return ceil_div(hidden, kGroup); }
 
   FD_DEVICE void operator()(Shared&) const {
+    has_whole_runs(hidden, rows, out) ? compute<true>() : compute<false>();
+  }
+
+  template <bool kWhole>
+  FD_DEVICE void compute() const {
     const int thread = grid_thread(), token = thread / threads_per_row();
     const int column = thread % threads_per_row() * kGroup;
     if (token >= tokens) return;
     Floats<kGroup> sum{};
     FD_UNROLL_BY(4)
     for (int64_t pick = token * top_k; pick < (token + 1) * top_k; ++pick) {
-      const auto row = load<kGroup>(rows + pick * hidden + column, hidden - column);
+      const auto row = load<kGroup, kWhole>(rows + pick * hidden + column, hidden - column);
       const float weight = weights[pick];
       const bool counts = ids[pick] >= 0;
       FD_UNROLL
       for (int i = 0; i < kGroup; ++i)
         sum.at[i] = counts ? fmaf(weight, row.at[i], sum.at[i]) : sum.at[i];
     }
-    store(out + token * hidden + column, sum, hidden - column);
+    store<kWhole>(out + token * hidden + column, sum, hidden - column);
   }
 };
 

@@ -50,16 +50,22 @@ struct RotaryCache : RotaryCacheArgs {
   constexpr int threads_per_head() const { return ceil_div(cache.head_dim / 2, kRun); }
 
   FD_DEVICE void operator()(Shared&) const {
+    has_whole_runs(cache.head_dim, qkv, table, queries, cache.data) ? compute<true>()
+                                                                    : compute<false>();
+  }
+
+  template <bool kWhole>
+  FD_DEVICE void compute() const {
     const int thread = grid_thread(), row = thread / threads_per_head();
     const int64_t token = row / all_heads(), dim = cache.head_dim, half = dim / 2;
     const int head = row % all_heads(), i = thread % threads_per_head() * kRun, count = half - i;
     if (token >= tokens) return;
-    auto x = load<kRun>(qkv + row * dim + i, count),
-         y = load<kRun>(qkv + row * dim + half + i, count);
+    auto x = load<kRun, kWhole>(qkv + row * dim + i, count),
+         y = load<kRun, kWhole>(qkv + row * dim + half + i, count);
     const bool is_value = head >= heads + cache.kv_heads;
     if (!is_value) {
-      const auto cos = load<kRun>(table + token * dim + i, count);
-      const auto sin = load<kRun>(table + token * dim + half + i, count);
+      const auto cos = load<kRun, kWhole>(table + token * dim + i, count);
+      const auto sin = load<kRun, kWhole>(table + token * dim + half + i, count);
       FD_UNROLL
       for (int j = 0; j < kRun; ++j) {
         const float turned = x.at[j] * cos.at[j] - y.at[j] * sin.at[j];
@@ -74,8 +80,8 @@ struct RotaryCache : RotaryCacheArgs {
       to = cache.data +
            int64_t{key_row(cache, slot, kv_head) + (is_value ? kPanel : 0)} * cache_row_size(cache);
     }
-    store(to + i, x, count);
-    store(to + half + i, y, count);
+    store<kWhole>(to + i, x, count);
+    store<kWhole>(to + half + i, y, count);
   }
 };
 

@@ -48,34 +48,38 @@ struct Result {
   bool fp32_bias, fp32_out;
   bool gated;  // panels alternate between gate and up, and a pair gives silu(gate) * up
 
-  // The sums for the same columns of an even panel and of the next. A kernel that has only one
-  // panel, which a gated product never does, calls write_plain.
   template <int kCount>
-  FD_DEVICE void write(int64_t row, int panel, int column, Floats<kCount> first,
-                       const Floats<kCount>& second) const {
-    if (!gated) {
-      write_plain(row, panel * kPanel + column, first);
-      return write_plain(row, (panel + 1) * kPanel + column, second);
-    }
-    FD_UNROLL
-    for (int i = 0; i < kCount; ++i)
-      first.at[i] = first.at[i] / (1 + fast_exp2(-kLog2E * first.at[i])) * second.at[i];
-    column += panel / 2 * kPanel;
-    store(static_cast<Bf16*>(data) + row * columns + column, first, columns - column);
+  FD_DEVICE Floats<kCount> bias_at(int column) const {
+    if (!bias) return {};
+    return fp32_bias ? load<kCount>(static_cast<const float*>(bias) + column, columns - column)
+                     : load<kCount>(static_cast<const Bf16*>(bias) + column, columns - column);
   }
 
-  template <int kCount>
-  FD_DEVICE void write_plain(int64_t row, int column, Floats<kCount> sums) const {
-    const int count = columns - column;
-    Floats<kCount> offsets{};
-    if (bias) {
-      offsets = fp32_bias ? load<kCount>(static_cast<const float*>(bias) + column, count)
-                          : load<kCount>(static_cast<const Bf16*>(bias) + column, count);
+  // A row's sums, and their biases, from the same column of consecutive panels. A gated product
+  // has an even number of them.
+  template <int kPanels, int kCount>
+  FD_DEVICE void write(int64_t row, int panel, int column, Floats<kCount> (&sums)[kPanels],
+                       const Floats<kCount> (&biases)[kPanels]) const {
+    if (gated) {
+      FD_UNROLL
+      for (int p = 0; p + 1 < kPanels; p += 2) {
+        FD_UNROLL
+        for (int i = 0; i < kCount; ++i)
+          sums[p].at[i] =
+              sums[p].at[i] / (1 + fast_exp2(-kLog2E * sums[p].at[i])) * sums[p + 1].at[i];
+        const int first = (panel + p) / 2 * kPanel + column;
+        store(static_cast<Bf16*>(data) + row * columns + first, sums[p], columns - first);
+      }
+      return;
     }
     FD_UNROLL
-    for (int i = 0; i < kCount; ++i) sums.at[i] = fmaf(sums.at[i], scale, offsets.at[i]);
-    fp32_out ? store(static_cast<float*>(data) + row * columns + column, sums, count)
-             : store(static_cast<Bf16*>(data) + row * columns + column, sums, count);
+    for (int p = 0; p < kPanels; ++p) {
+      FD_UNROLL
+      for (int i = 0; i < kCount; ++i) sums[p].at[i] = fmaf(sums[p].at[i], scale, biases[p].at[i]);
+      const int first = (panel + p) * kPanel + column;
+      fp32_out ? store(static_cast<float*>(data) + row * columns + first, sums[p], columns - first)
+               : store(static_cast<Bf16*>(data) + row * columns + first, sums[p], columns - first);
+    }
   }
 };
 
@@ -119,28 +123,38 @@ struct Product {
     return band.matrix < 0 ? 0 : least(segment * segment_tiles, (k + kTileDepth - 1) / kTileDepth);
   }
 
-  // Writes a wave's sums for 16 rows of a band and kPanels consecutive panels.
-  template <int kPanels>
+  // Writes a wave's tiles of sums. All loads come first, since AMD GPUs can wait for a load only
+  // by waiting for the stores before it too.
+  template <int kDown, int kPanels>
   FD_DEVICE void write(const Band& band, int first_row, int panel, int segment,
-                       const Sums (&sums)[kPanels]) const {
+                       const Sums (&sums)[kDown][kPanels]) const {
     using Values = Floats<kLaneColumns>;
     const int lane = lane_index(), column = first_column(lane);
+    const auto band_row = [&](int n) {
+      return first_row + n / kLaneRows * kTileRows + left_place(lane, n % kLaneRows).row;
+    };
+    int own_rows[kDown * kLaneRows];
+    Values biases[kPanels];
     FD_UNROLL
-    for (int i = 0; i < kLaneRows; ++i) {
-      const int own = first_row + left_place(lane, i).row;
-      if (own >= band.count || panel >= panels) continue;
-      const int64_t row = output_row(band, own);
-      const auto first = bits_as<Values>(sums[0].at[i]),
-                 last = bits_as<Values>(sums[kPanels - 1].at[i]);
-      if (partials) {
-        float* at = partial(segment, row) + panel * kPanel + column;
-        *reinterpret_cast<Values*>(at) = first;
-        if (kPanels == 2) *reinterpret_cast<Values*>(at + kPanel) = last;
-      } else if (kPanels == 2) {
-        result.write(row, panel, column, first, last);
-      } else {
-        result.write_plain(row, panel * kPanel + column, first);
+    for (int n = 0; n < kDown * kLaneRows; ++n) own_rows[n] = output_row(band, band_row(n));
+    FD_UNROLL
+    for (int p = 0; p < kPanels; ++p)
+      biases[p] = result.bias_at<kLaneColumns>((panel + p) * kPanel + column);
+    FD_UNROLL
+    for (int& row : own_rows) wait_for(row);
+
+    FD_UNROLL
+    for (int n = 0; n < kDown * kLaneRows; ++n) {
+      if (band_row(n) >= band.count) continue;
+      Values values[kPanels];
+      FD_UNROLL
+      for (int p = 0; p < kPanels; ++p) {
+        values[p] = bits_as<Values>(sums[n / kLaneRows][p].at[n % kLaneRows]);
+        if (partials && panel + p < panels)
+          *reinterpret_cast<Values*>(partial(segment, own_rows[n]) + (panel + p) * kPanel +
+                                     column) = values[p];
       }
+      if (!partials) result.write(own_rows[n], panel, column, values, biases);
     }
   }
 
@@ -172,7 +186,9 @@ struct SumSegments : Product {
         for (int i = 0; i < kColumns; ++i) totals[p].at[i] += sums.at[i];
       }
     }
-    result.write(row, panel, column, totals[0], totals[1]);
+    const Floats<kColumns> biases[2] = {result.bias_at<kColumns>(panel * kPanel + column),
+                                        result.bias_at<kColumns>((panel + 1) * kPanel + column)};
+    result.write(row, panel, column, totals, biases);
   }
 };
 

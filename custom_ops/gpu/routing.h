@@ -21,23 +21,23 @@ struct Router : RouterArgs {
   };
 
   FD_DEVICE void operator()(Shared& shared) const {
+    has_whole_runs(hidden, x, weight) ? compute<true>(shared) : compute<false>(shared);
+  }
+
+  template <bool kWhole>
+  FD_DEVICE void compute(Shared& shared) const {
     const int across = ceil_div(experts, kSide);
     const int64_t token = block_index() / across * kSide, expert = block_index() % across * kSide;
     float sums[kLogits] = {};
+    FD_UNROLL_BY(kSide > 2 ? 1 : 4)
     for (int i = thread_index() * kRouterRun; i < hidden; i += block_threads() * kRouterRun) {
       Floats<kRouterRun> inputs[kSide], weights[kSide];
-      const auto load_all = [&](const auto& load_one) {
-        FD_UNROLL
-        for (int s = 0; s < kSide; ++s) {
-          inputs[s] = load_one(x + least(token + s, tokens - 1) * hidden + i);
-          weights[s] = load_one(weight + least(expert + s, experts - 1) * hidden + i);
-        }
-      };
-      // One test for all the loads, so that they are in flight together.
-      if (hidden % kRouterRun == 0 && is_aligned<Vector>(x) && is_aligned<Vector>(weight)) {
-        load_all([](const float* at) { return *reinterpret_cast<const Floats<kRouterRun>*>(at); });
-      } else {
-        load_all([&](const float* at) { return load<kRouterRun>(at, hidden - i); });
+      FD_UNROLL
+      for (int s = 0; s < kSide; ++s) {
+        inputs[s] =
+            load<kRouterRun, kWhole>(x + least(token + s, tokens - 1) * hidden + i, hidden - i);
+        weights[s] = load<kRouterRun, kWhole>(weight + least(expert + s, experts - 1) * hidden + i,
+                                              hidden - i);
       }
       FD_UNROLL
       for (int n = 0; n < kLogits; ++n) {

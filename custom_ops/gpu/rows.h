@@ -45,31 +45,41 @@ struct AddRmsNorm : NormArgs {
   };
 
   FD_DEVICE void operator()(Shared& shared) const {
+    has_whole_runs(hidden, residual, delta, weight, residual_out, out, out_fp32)
+        ? compute<true>(shared)
+        : compute<false>(shared);
+  }
+
+  template <bool kWhole>
+  FD_DEVICE void compute(Shared& shared) const {
     const int64_t row = block_index() * hidden;
     const int first = thread_index() * kGroup, step = block_threads() * kGroup;
     float squares = 0;
-    Floats<kGroup> kept{};  // all that a thread has, up to a hidden size of 8192
+    Floats<kGroup> kept{}, weights{};  // all that a thread has, up to a hidden size of 8192
     for (int i = first; i < hidden; i += step) {
-      auto values = load<kGroup>(residual + row + i, hidden - i);
+      if (i == first) weights = load<kGroup, kWhole>(weight + i, hidden - i);
+      auto values = load<kGroup, kWhole>(residual + row + i, hidden - i);
       if (delta) {
-        const auto added = load<kGroup>(delta + row + i, hidden - i);
+        const auto added = load<kGroup, kWhole>(delta + row + i, hidden - i);
         FD_UNROLL
         for (int j = 0; j < kGroup; ++j)
           values.at[j] = fmaf(added.at[j], delta_scale, values.at[j]);
       }
-      store(residual_out + row + i, values, hidden - i);
+      store<kWhole>(residual_out + row + i, values, hidden - i);
       FD_UNROLL
       for (float value : values.at) squares = fmaf(value, value, squares);
       if (i == first) kept = values;
     }
     const float scale = 1 / sqrtf(reduce_block(squares, Add(), shared.waves) / hidden + epsilon);
     for (int i = first; i < hidden; i += step) {
-      if (i != first) kept = load<kGroup>(residual_out + row + i, hidden - i);
-      const auto weights = load<kGroup>(weight + i, hidden - i);
+      if (i != first) {
+        kept = load<kGroup, kWhole>(residual_out + row + i, hidden - i);
+        weights = load<kGroup, kWhole>(weight + i, hidden - i);
+      }
       FD_UNROLL
       for (int j = 0; j < kGroup; ++j) kept.at[j] = kept.at[j] * scale * weights.at[j];
-      store(out + row + i, kept, hidden - i);
-      if (out_fp32) store(out_fp32 + row + i, kept, hidden - i);
+      store<kWhole>(out + row + i, kept, hidden - i);
+      if (out_fp32) store<kWhole>(out_fp32 + row + i, kept, hidden - i);
     }
   }
 };

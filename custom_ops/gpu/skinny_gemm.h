@@ -26,7 +26,7 @@ struct SkinnyGemm : Product {
     const Band own = band(kFolds ? rest : rest / segments, kTileRows);
     if (own.count == 0) return;
 
-    Sums sums[kPanels] = {};
+    Sums tile[1][kPanels] = {}, (&sums)[kPanels] = tile[0];
     sum_segment(own, panel, segment, sums);
     if constexpr (kFolds) {
       FD_UNROLL
@@ -40,7 +40,7 @@ struct SkinnyGemm : Product {
         for (int p = 0; p < kPanels; ++p) add(sums[p], shared.later[s - 1][p][lane]);
       }
     }
-    write(own, 0, panel, segment, sums);
+    write(own, 0, panel, segment, tile);
   }
 
   FD_DEVICE void sum_segment(const Band& own, int panel, int segment, Sums (&sums)[kPanels]) const {

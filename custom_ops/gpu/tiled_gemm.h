@@ -16,15 +16,13 @@ struct TiledGemm : Product {
   static constexpr int kThreads = kTiledThreads, kWaves = kThreads / kWave;
   static constexpr int kWavesDown = kWaves == 8 || kRowTiles == 8 ? 2 : 1;
   static constexpr int kWavesAcross = kWaves / kWavesDown;
-  // A wave's share, in tiles and in pairs of panels.
-  static constexpr int kDown = kRowTiles / kWavesDown, kPairs = kTiledPanels / kWavesAcross / 2;
+  // A wave's share, in tiles. An even number across keeps gate and up together.
+  static constexpr int kDown = kRowTiles / kWavesDown, kAcross = kTiledPanels / kWavesAcross;
   static constexpr int kLeftCopies = kRowTiles * kTileVectors / kThreads;
   static constexpr int kRightCopies = kTiledPanels * kTileVectors / kThreads;
   // The finished segments' total waits in LDS where a second set of sums would not fit registers.
-  static constexpr int kSums = kDown * kPairs * 2;
+  static constexpr int kSums = kDown * kAcross;
   static constexpr bool kTotalInShared = kSums * kLaneRows * kLaneColumns > 64;
-
-  using Pair = Sums[2];
 
   struct Stage {
     Vector left[kRowTiles][kTileVectors], right[kTiledPanels][kTileVectors];
@@ -113,7 +111,7 @@ struct TiledGemm : Product {
     if (own.count == 0) return;
 
     const int down = wave_index() / kWavesAcross * kDown,
-              pair = wave_index() % kWavesAcross * kPairs;
+              right = wave_index() % kWavesAcross * kAcross;
     const int end = tiles_before(own, partials ? first_segment + 1 : segments);
     int tile = tiles_before(own, first_segment), stage = 0;
     Loader loader(*this, own, panel, tile);
@@ -124,12 +122,12 @@ struct TiledGemm : Product {
     FD_UNROLL
     for (int ahead = 0; ahead < kTiledStages - 1; ++ahead) fetch(ahead, ahead);
 
-    Pair sums[kDown][kPairs] = {};
+    Sums sums[kDown][kAcross] = {};
     Sums totals[kSums] = {};
     const auto with_totals = [&](const auto& visit) {
       FD_UNROLL
       for (int n = 0; n < kSums; ++n) {
-        Sums& sum = sums[n / 2 / kPairs][n / 2 % kPairs][n % 2];
+        Sums& sum = sums[n / kAcross][n % kAcross];
         if constexpr (kTotalInShared) {
           visit(sum, shared.totals[n][thread_index()]);
         } else {
@@ -143,7 +141,7 @@ struct TiledGemm : Product {
         loader.copies.finish();
         barrier();
         fetch(kTiledStages - 1, (stage == 0 ? kTiledStages : stage) - 1);
-        multiply_stage(shared.stages[stage], down, pair, sums);
+        multiply_stage(shared.stages[stage], down, right, sums);
         stage = stage + 1 == kTiledStages ? 0 : stage + 1;
       }
       if (!first) with_totals([](Sums& sum, Sums total) { add(sum, total); });
@@ -151,23 +149,18 @@ struct TiledGemm : Product {
       with_totals([](Sums& sum, Sums& total) { total = sum, sum = Sums{}; });
     }
 
-    FD_UNROLL
-    for (int i = 0; i < kDown; ++i) {
-      FD_UNROLL
-      for (int j = 0; j < kPairs; ++j)
-        write(own, (down + i) * kTileRows, panel + 2 * (pair + j), first_segment, sums[i][j]);
-    }
+    write(own, down * kTileRows, panel + right, first_segment, sums);
   }
 
-  static FD_DEVICE void multiply_stage(const Stage& stage, int down, int pair,
-                                       Pair (&sums)[kDown][kPairs]) {
+  static FD_DEVICE void multiply_stage(const Stage& stage, int down, int across,
+                                       Sums (&sums)[kDown][kAcross]) {
     const int lane = lane_index();
-    Fragment right[kPairs][2];
+    Fragment right[kAcross];
     FD_UNROLL
-    for (int j = 0; j < 2 * kPairs; ++j) {
+    for (int j = 0; j < kAcross; ++j) {
       FD_UNROLL
       for (int v = 0; v < kVectors; ++v)
-        right[j / 2][j % 2].at[v] = stage.right[2 * pair + j][shared_index(right_place(lane, v))];
+        right[j].at[v] = stage.right[across + j][shared_index(right_place(lane, v))];
     }
     FD_UNROLL
     for (int i = 0; i < kDown; ++i) {
@@ -176,8 +169,7 @@ struct TiledGemm : Product {
       for (int v = 0; v < kVectors; ++v)
         left.at[v] = stage.left[down + i][shared_index(left_place(lane, v))];
       FD_UNROLL
-      for (int j = 0; j < 2 * kPairs; ++j)
-        multiply(sums[i][j / 2][j % 2], left, right[j / 2][j % 2]);
+      for (int j = 0; j < kAcross; ++j) multiply(sums[i][j], left, right[j]);
     }
   }
 };

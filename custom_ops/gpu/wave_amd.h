@@ -65,6 +65,9 @@ FD_DEVICE Vector load_once(const Vector* at) {
 // Keeps the compiler from moving instructions across, as it would move loads down to their use.
 FD_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
+// Waits here for a value that is being loaded.
+FD_DEVICE void wait_for(int& value) { asm volatile("" : "+v"(value)); }
+
 template <class K>
 __global__ __launch_bounds__(K::kThreads)
     __attribute__((amdgpu_waves_per_eu(2))) void run(const K kernel) {

@@ -56,6 +56,8 @@ FD_DEVICE void keep_order() {
   while (gridDim.z != 1) __nanosleep(0);
 }
 
+FD_DEVICE void wait_for(int&) {}
+
 struct Fragment {
   Vector at[kVectors];
 };

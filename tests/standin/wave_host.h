@@ -24,6 +24,7 @@ inline int block_index() { return fibers::current.block; }
 inline int grid_blocks() { return fibers::current.blocks; }
 inline void barrier() { fibers::barrier(); }
 inline void keep_order() {}
+inline void wait_for(int&) {}
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline uint32_t low_halves(uint32_t a, uint32_t b) { return (a & 0xffff) | b << 16; }
 inline uint32_t high_halves(uint32_t a, uint32_t b) { return a >> 16 | (b & 0xffff0000); }

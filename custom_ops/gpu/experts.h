@@ -129,8 +129,9 @@ inline void expert_ffn(const ExpertFfnArgs& a, const Queue& queue) {
   launch_product(down, height, queue);
 }
 
+// A thread takes eight columns of a token, and loads kPicks of its rows at a time.
 struct Combine : CombineArgs {
-  static constexpr int kThreads = 128;
+  static constexpr int kThreads = 128, kPicks = 8;
   using Shared = NoShared;
 
   constexpr int threads_per_row() const { return ceil_div(hidden, kGroup); }
@@ -145,14 +146,24 @@ struct Combine : CombineArgs {
     const int column = thread % threads_per_row() * kGroup;
     if (token >= tokens) return;
     Floats<kGroup> sum{};
-    FD_UNROLL_BY(4)
-    for (int64_t pick = token * top_k; pick < (token + 1) * top_k; ++pick) {
-      const auto row = load<kGroup, kWhole>(rows + pick * hidden + column, hidden - column);
-      const float weight = weights[pick];
-      const bool counts = ids[pick] >= 0;
+    for (int64_t first = token * top_k, end = first + top_k; first < end; first += kPicks) {
+      Run<Bf16, kGroup> values[kPicks];
+      float factors[kPicks];
+      uint32_t masks[kPicks];  // rather than branches, which would load one pick at a time
       FD_UNROLL
-      for (int i = 0; i < kGroup; ++i)
-        sum.at[i] = counts ? fmaf(weight, row.at[i], sum.at[i]) : sum.at[i];
+      for (int p = 0; p < kPicks; ++p) {
+        const int64_t pick = least(first + p, end - 1);
+        values[p] = load_run<kGroup, kWhole>(rows + pick * hidden + column, hidden - column);
+        factors[p] = weights[pick];
+        masks[p] = ~((ids[pick] | (end - 1 - first - p)) >> 63);
+      }
+      keep_order();
+      FD_UNROLL
+      for (int n = 0; n < kPicks * kGroup; ++n) {
+        const int p = n / kGroup, i = n % kGroup;
+        const float factor = bits_as<float>(bits_as<uint32_t>(factors[p]) & masks[p]);
+        sum.at[i] = fmaf(factor, to_float(values[p].at[i] & masks[p]), sum.at[i]);
+      }
     }
     store<kWhole>(out + token * hidden + column, sum, hidden - column);
   }

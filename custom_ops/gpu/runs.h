@@ -31,11 +31,13 @@ FD_DEVICE float to_float(Bf16 value) { return bits_as<float>(uint32_t{value} << 
 template <int kCount, bool kWhole = false, class T>
 FD_DEVICE Run<T, kCount> load_run(const T* from, int64_t count) {
   using Wide = Run<T, kCount>;
-  if (kWhole || (count >= kCount && is_aligned<Wide>(from)))
-    return *reinterpret_cast<const Wide*>(from);
   Wide run;
-  FD_UNROLL
-  for (int i = 0; i < kCount; ++i) run.at[i] = i < count ? from[i] : T{};
+  if (kWhole || (count >= kCount && is_aligned<Wide>(from))) {
+    run = *reinterpret_cast<const Wide*>(from);
+  } else {
+    FD_UNROLL
+    for (int i = 0; i < kCount; ++i) run.at[i] = i < count ? from[i] : T{};
+  }
   return run;
 }
 
@@ -44,11 +46,11 @@ FD_DEVICE void store_run(T* to, const Run<T, kCount>& run, int64_t count) {
   using Wide = Run<T, kCount>;
   if (kWhole || (count >= kCount && is_aligned<Wide>(to))) {
     *reinterpret_cast<Wide*>(to) = run;
-    return;
-  }
-  FD_UNROLL
-  for (int i = 0; i < kCount; ++i) {
-    if (i < count) to[i] = run.at[i];
+  } else {
+    FD_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (i < count) to[i] = run.at[i];
+    }
   }
 }
 

@@ -43,11 +43,14 @@ def paddle_folder() -> Path:
     return Path(spec.origin).parent
 
 
-def paddle_units(*folders: str, without: Path) -> list[host.Command]:
+def paddle_flags() -> list[str]:
     include = paddle_folder() / "include"
-    headers = [f"-isystem{include}", f"-isystem{include / 'third_party'}"]
+    return [*PADDLE_DEFINES, f"-isystem{include}", f"-isystem{include / 'third_party'}"]
+
+
+def paddle_units(*folders: str, without: Path) -> list[host.Command]:
     sources = [path for name in folders for path in sorted((host.SOURCES / name).glob("*.cc"))]
-    command = [*host.compiler(), *HOST_FLAGS, *PADDLE_DEFINES, *headers]
+    command = [*host.compiler(), *HOST_FLAGS, *paddle_flags()]
     return [[*command, source] for source in sources if source != without]
 
 
@@ -64,9 +67,12 @@ def ops() -> Library:
     return Library(units, paddle_links())
 
 
+def plugin_links() -> list[str]:
+    return [f"-L{paddle_folder() / 'base'}", "-l:libpaddle.so", *paddle_links()]
+
+
 def plugin() -> Library:
-    links = [f"-L{paddle_folder() / 'base'}", "-l:libpaddle.so", *paddle_links()]
-    return Library(paddle_units("device", without=ABI_CHECK), links)
+    return Library(paddle_units("device", without=ABI_CHECK), plugin_links())
 
 
 def gpu_kernels(compiler: hip.Compiler, archs: Sequence[str]) -> Library:

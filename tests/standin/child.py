@@ -20,7 +20,7 @@ def start(body: Callable[[], None], devices: int = 1, **variables: str) -> subpr
         [sys.executable, "-W", "ignore", "-c", code],
         env=inherited
         | runtime.environment(devices=devices)
-        | {"PYTHONPATH": str(runtime.HERE.parent), **variables},
+        | {"PYTHONPATH": os.pathsep.join(sys.path), **variables},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -20,7 +20,9 @@ EXACT = ["-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi"]
 def library(arch: str, *flags: str) -> Path:
     sources = [CUSTOM_OPS / "gpu" / "kernels.cc", HERE / "fibers.cc"]
     target = [f"-D{ARCHS[arch][0]}", f'-DFD_ARCHS="{arch}"', f"-I{HERE}"]
-    return compile_cached("libfd_gpu.so", sources, [*flags, *OUR_FLAGS, *EXACT, *target])
+    # x86 takes a wide access at any address, and a GPU does not.
+    strict = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+    return compile_cached("libfd_gpu.so", sources, [*flags, *OUR_FLAGS, *EXACT, *strict, *target])
 
 
 def environment(arch: str = "gfx942", devices: int = 1) -> dict[str, str]:

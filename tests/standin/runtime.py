@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import functools
 import hashlib
-import importlib.util
 import os
 import re
 import shlex
@@ -12,18 +11,14 @@ import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
+from fd_build import libraries
+
 HERE = Path(__file__).resolve().parent
 CUSTOM_OPS = HERE.parents[1] / "custom_ops"
 CACHE = HERE.parents[1] / "build" / "standin"
-PADDLE = Path(importlib.util.find_spec("paddle").submodule_search_locations[0])
 
 OUR_FLAGS = [f"-I{CUSTOM_OPS}", "-fvisibility=hidden", "-Wall"]
-PADDLE_FLAGS = [
-    *("-D_GLIBCXX_USE_CXX11_ABI=1", "-DPADDLE_NO_PYTHON"),
-    *("-DPADDLE_WITH_CUSTOM_DEVICE", "-DPADDLE_WITH_CUSTOM_KERNEL"),
-    *("-isystem", f"{PADDLE}/include", "-isystem", f"{PADDLE}/include/third_party"),
-    *(f"-L{PADDLE}/base", f"-L{PADDLE}/libs", "-l:libpaddle.so", "-lphi_core", "-lcommon"),
-]
+PADDLE_FLAGS = [*libraries.paddle_flags(), *libraries.plugin_links()]
 
 
 def _digest(parts: Iterable[bytes]) -> str:
@@ -81,13 +76,13 @@ def _plugin() -> Path:
 
 @functools.cache
 def _rocm_path() -> Path:
-    libraries = [
+    built = [
         compile_cached(name, sorted(HERE.glob(pattern)), [*OUR_FLAGS, "-pthread"])
         for name, pattern in [("libamdhip64.so", "hip*.cc"), ("librccl.so", "rccl*.cc")]
     ]
-    root = CACHE / f"rocm-{_digest(map(bytes, libraries))}"
+    root = CACHE / f"rocm-{_digest(map(bytes, built))}"
     (root / "lib").mkdir(parents=True, exist_ok=True)
-    for library in libraries:
+    for library in built:
         with contextlib.suppress(FileExistsError):
             (root / "lib" / library.name).symlink_to(library)
     return root

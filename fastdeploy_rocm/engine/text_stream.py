@@ -62,7 +62,7 @@ class StopStrings:
         if matches:
             self._held, self.matched = "", True
             return text[: min(matches)[1]]
-        safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        safe = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -71,7 +71,7 @@ class StopStrings:
         return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     """Where the longest ending of `text` that begins `stop` starts."""
     at = max(0, len(text) - len(stop) + 1)
     while (at := text.find(stop[0], at)) >= 0:

@@ -44,16 +44,25 @@ FD_DEVICE void atomic_add(int64_t* at, int64_t value) {
 
 FD_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 
-FD_DEVICE uint32_t round_pair(float low, float high) {
-  using Pair = __bf16 __attribute__((vector_size(4)));
-  return __builtin_bit_cast(uint32_t, Pair{static_cast<__bf16>(low), static_cast<__bf16>(high)});
-}
-
 FD_DEVICE uint32_t low_halves(uint32_t a, uint32_t b) {
   return __builtin_amdgcn_perm(b, a, 0x05040100);
 }
 FD_DEVICE uint32_t high_halves(uint32_t a, uint32_t b) {
   return __builtin_amdgcn_perm(b, a, 0x07060302);
+}
+
+FD_DEVICE uint32_t round_pair(float low, float high) {
+#if __clang_major__ >= 19
+  using Pair = __bf16 __attribute__((vector_size(4)));
+  return __builtin_bit_cast(uint32_t, Pair{static_cast<__bf16>(low), static_cast<__bf16>(high)});
+#else
+  // The conversion truncates in these compilers, which ROCm ships up to 6.3.
+  const auto round = [](float x) -> uint32_t {
+    const auto bits = __builtin_bit_cast(uint32_t, x);
+    return x != x ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);
+  };
+  return high_halves(round(low), round(high));
+#endif
 }
 
 // For memory that is read once, and should not push the activations out of the caches.

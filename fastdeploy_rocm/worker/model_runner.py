@@ -53,7 +53,7 @@ class ModelRunner:
         )
         self._sampler = Sampler(device, model.compute_logits, sequences, length)
         self._graphs = None
-        if config.uses_graphs:
+        if config.uses_graphs and device.can_replay:
             forward = partial(model.forward, caches=self._caches)
             self._graphs = DecodeGraphs(device, forward, self._batches, sequences)
 

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 from reference import array, bf16, ints, normal, tensor
 
 from fastdeploy_rocm.model_executor import ops
+from fastdeploy_rocm.model_executor.ops.check.compare import graphs_read_fresh_inputs
 
 rng = np.random.default_rng(0)
 
@@ -23,6 +24,15 @@ def test_results_stay_on_the_device_and_devices_do_not_mix():
     ]:
         with pytest.raises(ValueError, match="different devices"):
             ops.skinny_gemm(*arguments)
+
+
+def test_a_graph_that_misses_an_upload_is_noticed(monkeypatch):
+    gpu = ops.find_gpu()
+    assert graphs_read_fresh_inputs(gpu)
+    order, upload = gpu.input_buffer([7], np.int32)
+    stale = upload(7, 7)
+    monkeypatch.setattr(gpu, "input_buffer", lambda *_: (order.copy(), lambda *_: stale))
+    assert not graphs_read_fresh_inputs(gpu)
 
 
 def test_ops_follow_paddles_stream():

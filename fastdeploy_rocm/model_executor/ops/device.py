@@ -5,8 +5,8 @@ import gc
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, lru_cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,10 @@ class Device:
         array = np.zeros(shape, dtype)
         first = lru_cache(256)(lambda rows: share_array(array[:rows]))
         return array, lambda _, rows: first(rows)
+
+    @cached_property
+    def can_replay(self) -> bool:
+        return True
 
     def graph_set(self) -> GraphSet:
         return CpuGraphSet()
@@ -119,11 +123,20 @@ class Gpu(Device):
 
         return array, upload
 
+    @cached_property
+    def can_replay(self) -> bool:
+        from .check.compare import graphs_read_fresh_inputs
+
+        if not (sound := graphs_read_fresh_inputs(self)):
+            _log.warning("Running without graphs, which this ROCm runtime replays wrongly")
+        return sound
+
     def graph_set(self) -> GraphSet:
         return GpuGraphSet(self.place)
 
     def synchronize(self) -> None:
-        paddle.device.synchronize(self.place)
+        # Not the whole device: HIP answers that by breaking every capture in the process.
+        paddle.device.current_stream(self.place).synchronize()
 
     def free_memory(self) -> int:
         return self._facts().free_bytes
@@ -140,8 +153,14 @@ class Gpu(Device):
 
         with self.lock:
             if not self._verified and not self._under_test:
-                with self.unverified():
-                    quick_check(self)
+                try:
+                    with self.unverified():
+                        quick_check(self)
+                except OSError as fault:
+                    raise ValueError(
+                        f"{self} cannot run the kernels: {fault}. If ROCm also shows a GPU that "
+                        f"they were not built for, hide it with HIP_VISIBLE_DEVICES={self.index}"
+                    ) from None
                 self._verified = True
 
     @contextmanager
@@ -181,15 +200,20 @@ def current_device() -> Device:
     return device_of(paddle.empty([1]))
 
 
-def _has_gpu() -> bool:
-    return any(name.startswith("rocm") for name in paddle.device.get_available_custom_device())
+def _gpu_count() -> int:
+    return sum(name.startswith("rocm") for name in paddle.device.get_available_custom_device())
 
 
 def find_gpu() -> Gpu:
     """Paddle's current GPU, else the first. Raises ValueError, with the reason, if none works."""
-    if _has_gpu():
+    if _gpu_count():
         kind, _, index = paddle.get_device().partition(":")
-        return _gpu(int(index) if kind == "rocm" else 0)
+        first = int(index) if kind == "rocm" else 0
+        # Paddle's default may be an integrated GPU, beside a card that the kernels suit.
+        for other in range(_gpu_count()) if first == 0 else ():
+            with suppress(ValueError):
+                return _gpu(other)
+        return _gpu(first)
     if fault := _hip_fault():
         cause = f"ROCm is not installed ({fault.decode()})"
     elif "rocm" not in paddle.device.get_all_custom_device_type():
@@ -204,7 +228,7 @@ def find_gpu() -> Gpu:
 
 def open_device(name: str) -> Device:
     """The verified device for 'auto', 'cpu' or 'rocm'."""
-    if name == "cpu" or (name == "auto" and not _has_gpu()):
+    if name == "cpu" or (name == "auto" and not _gpu_count()):
         return cpu()
     try:
         gpu = find_gpu()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -24,6 +24,7 @@ class Case:
     bytes_moved: int
     flops: int = 0
     product: tuple[int, int, int] | None = None  # m, n and k, if a BLAS can do the same
+    exact: bool = False
 
 
 @dataclass(frozen=True)
@@ -255,7 +256,17 @@ def _sampling(rows: int, vocab: int) -> Iterator[Case]:
     )
 
 
+def _rounding(hidden: int) -> Case:
+    """One product, rounded once: truncation would hide within any tolerance."""
+
+    def inputs(d: Device) -> tuple[Tensor, ...]:
+        return bf16_matrix(d, 1, 1, hidden), _put(d, [[0]], np.int64), _put(d, [[1.37]])
+
+    return replace(_simple("rounding", 4 * hidden, ops.moe_combine, inputs), exact=True)
+
+
 def cases(s: Sizes) -> Iterator[Case]:
+    yield _rounding(s.hidden)
     for tokens in s.rows:
         for n, k in s.matrices:
             yield _product(tokens, n, k)

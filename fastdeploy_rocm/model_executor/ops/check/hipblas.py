@@ -30,6 +30,7 @@ class HipBlas:
 
     def __init__(self, gpu: ops.Device) -> None:
         library, self._handle = _load(), ctypes.c_void_p()
+        gpu.free_memory()  # which makes it HIP's current device, the one that a handle binds to
         _check(library.hipblasCreate(ctypes.byref(self._handle)))
         stream = paddle.device.current_stream(gpu.place).stream_base.raw_stream
         _check(library.hipblasSetStream(self._handle, ctypes.c_void_p(stream)))

@@ -23,11 +23,12 @@ def _measure(
     """Seconds for a call within a graph, its error, and whether that is tolerable."""
     copies = min(MAX_COPIES, -(-CYCLED_BYTES // case.bytes_moved))
     calls = [prepare(gpu) for _ in range(copies)]
-    error, agrees = largest_error(calls[0](), wanted)
+    outputs = list(calls[0]())
+    eager = largest_error(outputs, wanted, case.exact)
 
     def run_all() -> Tensor:
         for call in calls:
-            outputs = call()
+            outputs[:] = call()
         return outputs[0]
 
     graph, replays = gpu.graph_set().record(run_all), 1
@@ -38,7 +39,8 @@ def _measure(
             graph.replay()
         gpu.synchronize()
         if (seconds := time.perf_counter() - start) > TIMED_SECONDS:
-            return seconds / replays / copies, error, agrees
+            replayed = largest_error(outputs, wanted, case.exact)
+            return seconds / replays / copies, max(eager[0], replayed[0]), eager[1] and replayed[1]
         replays *= 4
 
 
@@ -69,6 +71,8 @@ def check_device(gpu: ops.Gpu, models: Sequence[str]) -> int:
         blas = None
         print(f"No comparison with hipBLAS: {fault}")
     wrong = 0
+    if not gpu.can_replay:
+        print("Graphs replay wrongly here, so models run without them.")
     with gpu.unverified():
         for model in models:
             print(f"\n{model:<44}{'error':>9}{'µs':>11}{'GB/s':>9}{'TFLOP/s':>9}{'hipBLAS µs':>12}")

@@ -40,5 +40,5 @@ if __name__ == "__main__":
     params = SamplingParams(temperature=1, top_p=0.9, seed=0, max_tokens=128, ignore_eos=True)
     for sequences in (1, 16):
         llm.engine.worker = worker = PairedWorker(llm.runner)
-        llm.generate(text_prompts(llm, sequences, 64), params)
+        llm.generate(text_prompts(llm.tokenizer, sequences, 64), params)
         print(f"decode {sequences}: top_p 0.9 costs {statistics.median(worker.ratios) - 1:+.1%}")

@@ -72,7 +72,7 @@ class Peer:
 def own_phase(llm: LLM, case: str) -> Phase:
     sequences, prompt, new, phase = CASES[case]
     params = SamplingParams(max_tokens=new, ignore_eos=True, temperature=0)
-    return time_round(llm, text_prompts(llm, sequences, prompt), params)[phase]
+    return time_round(llm, text_prompts(llm.tokenizer, sequences, prompt), params)[phase]
 
 
 def main() -> None:

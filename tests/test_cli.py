@@ -157,7 +157,7 @@ def test_a_terminal_gets_no_control_characters(cli, monkeypatch):
     ("words", "message"),
     [
         ("", "required"),
-        ("chat -q a", "--model is required"),
+        ("chat --block-size 8 -q a", "--model is required"),
         ("chat --model /no/such/folder -q a", "/no/such/folder"),
         ("chat --model MODEL --quick=", "empty"),
         ("chat --model MODEL --max-model-length 5", "did you mean --max-model-len"),

@@ -71,7 +71,7 @@ class Result:
 def run_benchmark(llm: LLM, workload: Workload) -> Result:
     if workload.input_len + workload.output_len > llm.max_model_len:
         raise ValueError(f"input_len + output_len exceeds max_model_len of {llm.max_model_len}")
-    prompts = text_prompts(llm, workload.requests, workload.input_len)
+    prompts = text_prompts(llm.tokenizer, workload.requests, workload.input_len)
     params = SamplingParams(
         max_tokens=workload.output_len,
         ignore_eos=True,

@@ -10,7 +10,7 @@ from pydantic import Field
 from fastdeploy_rocm.validation import Integer, Real, Settings
 
 if TYPE_CHECKING:
-    from fastdeploy_rocm.entrypoints.llm import LLM
+    from fastdeploy_rocm.engine.tokenizer import Tokenizer
 
 
 def sample_text() -> str:
@@ -18,11 +18,11 @@ def sample_text() -> str:
     return resources.files(__package__).joinpath("text.txt").read_text("utf-8")
 
 
-def text_prompts(llm: "LLM", count: int, length: int) -> list[list[int]]:
+def text_prompts(tokenizer: "Tokenizer | None", count: int, length: int) -> list[list[int]]:
     """Consecutive passages of the sample text, which repeats when it runs out."""
-    if llm.tokenizer is None:
+    if tokenizer is None:
         raise ValueError("the model has no tokenizer.json, which a benchmark on real text needs")
-    tokens = cycle(llm.tokenizer.encode(sample_text(), add_special_tokens=False))
+    tokens = cycle(tokenizer.encode(sample_text(), add_special_tokens=False))
     return [list(islice(tokens, length)) for _ in range(count)]
 
 

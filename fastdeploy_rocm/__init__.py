@@ -4,13 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fastdeploy_rocm.engine.grammar import GuidedDecodingParams
     from fastdeploy_rocm.engine.sampling_params import SamplingParams
     from fastdeploy_rocm.entrypoints.llm import LLM
 
-__all__ = ["LLM", "SamplingParams"]
+__all__ = ["LLM", "GuidedDecodingParams", "SamplingParams"]
 __version__ = "0.1.0"
 
-_MODULES = {"LLM": "entrypoints.llm", "SamplingParams": "engine.sampling_params"}
+_MODULES = {
+    "GuidedDecodingParams": "engine.grammar",
+    "LLM": "entrypoints.llm",
+    "SamplingParams": "engine.sampling_params",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -19,7 +19,18 @@ Integer = Annotated[int, BeforeValidator(_not_a_bool)]
 Real = Annotated[float, BeforeValidator(_not_a_bool)]
 
 
-class UnknownSettingError(ValueError, TypeError):
+class FieldError(ValueError):
+    """Bad input in one field, which a server's reply names."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.field, str(self))
+
+
+class UnknownSettingError(FieldError, TypeError):
     """Bad input, and in a call also an unexpected keyword."""
 
 
@@ -29,7 +40,7 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
         if name not in choices:
             close = difflib.get_close_matches(name, choices, n=1, cutoff=0.7)
             hint = f"; did you mean '{close[0]}'?" if close else ""
-            raise UnknownSettingError(f"unknown setting {name[:80]!r}{hint}")
+            raise UnknownSettingError(name[:80], f"unknown setting {name[:80]!r}{hint}")
 
 
 @contextmanager
@@ -48,7 +59,9 @@ def one_line_errors(source: object = None) -> Iterator[None]:
         else:
             cause = f"{fault['msg'].removeprefix('Input ')}; got {reprlib.repr(fault['input'])}"
         where = ".".join(map(str, fault["loc"]))
-        raise ValueError(": ".join(str(part) for part in (source, where, cause) if part)) from None
+        message = ": ".join(str(part) for part in (source, where, cause) if part)
+        inner = fault.get("ctx", {}).get("error")
+        raise FieldError(where or getattr(inner, "field", ""), message) from None
 
 
 _Settings = TypeVar("_Settings", bound="Settings")

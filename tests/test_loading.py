@@ -4,7 +4,7 @@ from tiny import edit_json, edit_tensors
 
 from fastdeploy_rocm import LLM, SamplingParams
 from fastdeploy_rocm.checkpoint import Checkpoint
-from fastdeploy_rocm.worker import model_runner
+from fastdeploy_rocm.model_executor.ops import device
 
 EXPERTS = "model.layers.1.block_sparse_moe.output_linear.weight"
 
@@ -96,7 +96,7 @@ def test_an_index_cannot_point_outside_its_folder(llama_copy):
 
 
 def test_too_little_memory(moe_copy, monkeypatch):
-    monkeypatch.setattr(model_runner, "free_memory", lambda: 10**6)
+    monkeypatch.setattr(device, "free_memory", lambda: 10**6)
     assert "too little memory" in refusal(moe_copy)
 
 

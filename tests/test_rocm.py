@@ -96,7 +96,8 @@ def test_check_device_reports_every_op_beside_hipblas(tmp_path):
     assert "gfx950" in rows[0]
     assert rows[-1] == "Every op agrees with the CPU."
     names = (
-        "linear experts embedding norm take router top-k combine rotary attention sample logprobs"
+        "rounding linear experts embedding norm take router top-k combine rotary attention "
+        "sample adjust logprobs"
     )
     assert {row.split()[0] for row in rows[3:-2]} == set(names.split())
     assert all(float(row.split()[-1]) > 0 for row in rows if row.startswith("linear"))

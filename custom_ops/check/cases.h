@@ -190,6 +190,15 @@ inline void sampling(Trial& t, int count, int vocab, int top) {
                            t.put(t.uniform<int32_t>(93, 0, vocab)), ids, count, vocab, 93});
   t.output("ids", ids, count);
 
+  std::vector<int32_t> starts(count + 1), allowed(count * ceil_div(vocab, 32));
+  std::iota(starts.begin(), starts.end(), 0);
+  for (int32_t& word : allowed) word = t.random();
+  float* adjusted = t.blank<float>(count * vocab);
+  t.run(&Kernels::adjust,
+        {logits, t.put(allowed), t.put(starts), t.put(t.uniform<int32_t>(count, 0, vocab)),
+         t.put(t.normal<float>(count)), adjusted, count, vocab, count});
+  t.output("adjusted", adjusted, count * vocab);
+
   int32_t *best = t.blank<int32_t>(count * (1 + top)), *ranks = t.blank<int32_t>(count);
   float* logprobs = t.blank<float>(count * (1 + top));
   t.run(&Kernels::logprobs, {logits, t.put(t.uniform<int32_t>(count, 0, vocab)), best, logprobs,

@@ -88,6 +88,7 @@ int check_kernels(const Device& device, bool with_large) {
     for (int adds : {0, 1}) check("rows", rows, 3, hidden, adds);
   }
   check("routing", routing, 1, 7, 1, 1);
+  check("routing", routing, 17, 64, 130, 8);
   check("routing", routing, 11, 1100, 19, 4);
   check("routing", routing, 6, 77, 260, 71);
 

@@ -154,6 +154,18 @@ struct SampleArgs {
   int64_t rows, vocab, lists_size;
 };
 
+struct AdjustArgs {
+  const float* logits;     // [rows, vocab]
+  const int32_t* allowed;  // [rows, words]: bit i of a row is set if id i may be sampled
+  const int32_t* starts;   // [rows + 1], into the next two
+  const int32_t* ids;      // [biased], distinct within a row
+  const float* biases;     // [biased]
+  float* out;              // [rows, vocab]: with the biases, and -inf where not allowed
+  int64_t rows, vocab, biased;
+
+  constexpr int64_t words() const { return ceil_div(vocab, 32); }
+};
+
 struct LogprobsArgs {
   const float* logits;    // [rows, vocab]
   const int32_t* chosen;  // [rows]
@@ -203,6 +215,7 @@ struct Kernels {
   Kernel<RotaryCacheArgs> rotary_cache;
   Kernel<AttentionArgs> attention;
   Kernel<SampleArgs> sample;
+  Kernel<AdjustArgs> adjust;
   Kernel<LogprobsArgs> logprobs;
   Kernel<SpinArgs> spin_arithmetic;
   Kernel<ReadArgs> read_memory;

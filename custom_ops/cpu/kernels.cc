@@ -16,11 +16,11 @@ void at_once(const Args& args, const Queue&) {
   kernel(args);
 }
 
-extern const Kernels table{FD_NAME(FD_ISA),          at_once<pack>,         at_once<linear>,
-                           at_once<embedding>,       at_once<add_rms_norm>, at_once<take_rows>,
-                           at_once<router>,          at_once<topk_select>,  at_once<expert_ffn>,
-                           at_once<combine>,         at_once<rotary_table>, at_once<rotary_cache>,
-                           at_once<attention>,       at_once<sample>,       at_once<logprobs>,
-                           at_once<spin_arithmetic>, at_once<read_memory>};
+extern const Kernels table{
+    FD_NAME(FD_ISA),          at_once<pack>,       at_once<linear>,       at_once<embedding>,
+    at_once<add_rms_norm>,    at_once<take_rows>,  at_once<router>,       at_once<topk_select>,
+    at_once<expert_ffn>,      at_once<combine>,    at_once<rotary_table>, at_once<rotary_cache>,
+    at_once<attention>,       at_once<sample>,     at_once<adjust>,       at_once<logprobs>,
+    at_once<spin_arithmetic>, at_once<read_memory>};
 
 }  // namespace fd::FD_ISA

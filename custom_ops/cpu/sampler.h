@@ -113,6 +113,23 @@ inline int32_t sample_row(const SampleArgs& a, int64_t r) {
   }
 }
 
+inline void adjust(const AdjustArgs& a) {
+  parallel_for(a.rows, [&](int64_t r) {
+    const float* logits = a.logits + r * a.vocab;
+    const int32_t* allowed = a.allowed + r * a.words();
+    float* out = a.out + r * a.vocab;
+    for_vectors(a.vocab, [&](int64_t i, int lanes) {
+      const Ints bits = (Ints{} + (allowed[i / 32] >> i % 32)) >> lane_indices() & 1;
+      store(out + i, bits != 0 ? load(logits + i, lanes) : splat(-kInfinity), lanes);
+    });
+    for (int64_t i = a.starts[r]; i < a.starts[r + 1]; ++i) {
+      require(i >= 0 && i < a.biased && a.ids[i] >= 0 && a.ids[i] < a.vocab,
+              "adjust: a bias is out of range");
+      out[a.ids[i]] += a.biases[i];
+    }
+  });
+}
+
 inline void sample(const SampleArgs& a) {
   parallel_for(a.rows, [&](int64_t r) { a.ids[r] = sample_row(a, r); });
 }

@@ -32,13 +32,14 @@ inline void pack(const PackArgs& a, const Queue& queue) {
   launch_each(kernel, ceil_div(a.rows, kPanel) * kernel.panel_vectors(), queue);
 }
 
-// The waves that one matrix should give work to, so that the largest GPU has enough loads in
-// flight. It is part of the same-bits rule, and so must not follow the device or the batch.
+// The most waves that one matrix is split among: enough loads in flight for the largest GPU, and
+// few enough to run all at once. It is part of the same-bits rule, and so must not follow the
+// device or the batch.
 constexpr int kWavesPerMatrix = 2048, kMaxSegments = 32;
 
 inline void split_k(Product& p) {
   const int tiles = ceil_div(p.k, kTileDepth);
-  const int wanted = least<int>(kMaxSegments, ceil_div(kWavesPerMatrix, p.panels));
+  const int wanted = least(kMaxSegments, most(1, kWavesPerMatrix / p.panels));
   p.segment_tiles = round_up(ceil_div(tiles, wanted), kSkinnyTiles);
   p.segments = ceil_div(tiles, p.segment_tiles);
 }
@@ -88,12 +89,14 @@ inline void launch_product(Product p, int height, const Queue& queue) {
   if (!p.bands) p.band_count = ceil_div(p.rows, height);
   p.aligned = is_aligned(p);
   split_k(p);
+  const int64_t waves = int64_t{p.band_count} * p.panels * p.segments,
+                resident = 16 * queue.compute_units;
   if (height == 8 * kTileRows) {
     launch_tiled<8>(p, queue);
   } else if (height == 4 * kTileRows) {
     launch_tiled<4>(p, queue);
-  } else if (p.result.gated || int64_t{p.band_count} * p.panels >= 4 * queue.compute_units) {
-    launch_skinny<2>(p, queue);  // which reads x half as often
+  } else if (p.result.gated || (waves > resident && waves <= 2 * resident)) {
+    launch_skinny<2>(p, queue);  // which spares a second, thinly filled round of waves
   } else {
     launch_skinny<1>(p, queue);
   }

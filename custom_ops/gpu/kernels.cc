@@ -10,9 +10,9 @@
 extern "C" __attribute__((visibility("default"))) const fd::Kernels* fd_gpu_kernels() {
   using namespace fd::gpu;
   static const fd::Kernels table{
-      FD_ARCHS,  pack,        linear,     embedding,       add_rms_norm, take_rows,
-      router,    topk_select, expert_ffn, combine,         rotary_table, rotary_cache,
-      attention, sample,      logprobs,   spin_arithmetic, read_memory,
+      FD_ARCHS,  pack,        linear,     embedding, add_rms_norm,    take_rows,
+      router,    topk_select, expert_ffn, combine,   rotary_table,    rotary_cache,
+      attention, sample,      adjust,     logprobs,  spin_arithmetic, read_memory,
   };
   return &table;
 }

@@ -63,53 +63,65 @@ struct Router : RouterArgs {
 
 inline void router(const RouterArgs& a, const Queue& queue) {
   const int threads = least(kRouterThreads, row_threads(ceil_div(a.hidden, kRouterRun), queue));
-  const int64_t tiles = ceil_div(a.tokens, 8) * ceil_div(a.experts, 8);
-  if (tiles >= queue.compute_units) return launch(Router<8>{a}, tiles, threads, queue);
-  launch(Router<2>{a}, ceil_div(a.tokens, 2) * ceil_div(a.experts, 2), threads, queue);
+  const auto tiles = [&](int side) { return ceil_div(a.tokens, side) * ceil_div(a.experts, side); };
+  if (tiles(8) >= queue.compute_units) return launch(Router<8>{a}, tiles(8), threads, queue);
+  if (2 * tiles(4) >= queue.compute_units) return launch(Router<4>{a}, tiles(4), threads, queue);
+  launch(Router<2>{a}, tiles(2), threads, queue);
 }
 
-// A wave takes a token. Each pick is the best expert that ranks below the one before.
+// A wave takes a token, and holds the scores of up to kExperts in registers.
+template <int kExperts>
 struct TopkSelect : TopkSelectArgs {
-  static constexpr int kThreads = kWave;
+  static constexpr int kThreads = kWave, kOwn = kExperts / kWave;
   using Shared = NoShared;
 
   FD_DEVICE void operator()(Shared&) const {
-    const int lane = lane_index();
+    const int lane = lane_index(), count = experts;
     const float* row = logits + block_index() * experts;
-    float top = -kInfinity, total = 0;
-    for (int e = lane; e < experts; e += kWave) top = most(top, row[e]);
+    float scores[kOwn], offsets[kOwn] = {}, top = -kInfinity, total = 0;
+    FD_UNROLL
+    for (int i = 0; i < kOwn; ++i) scores[i] = row[least(i * kWave + lane, count - 1)];
+    if (bias) {
+      FD_UNROLL
+      for (int i = 0; i < kOwn; ++i) offsets[i] = bias[least(i * kWave + lane, count - 1)];
+    }
+    FD_UNROLL
+    for (float logit : scores) top = most(top, logit);
     top = reduce_lanes(top, Max());
-    for (int e = lane; e < experts; e += kWave) total += expf(row[e] - top);
+    FD_UNROLL
+    for (int i = 0; i < kOwn; ++i)
+      total += scores[i] = i * kWave + lane < count ? expf(scores[i] - top) : 0;
     total = reduce_lanes(total, Add());
-    const auto probability = [&](int e) { return expf(row[e] - top) / total; };
     // NaN ranks last, so the ids are distinct and in range whatever the logits.
-    const auto best_below = [&](Rank bar) {
-      Rank best = 0;
-      for (int e = lane; e < experts; e += kWave) {
-        const float score = probability(e) + (bias ? bias[e] : 0);
-        const Rank rank = rank_of(score > -FLT_MAX ? score : -FLT_MAX, e);
-        if (rank < bar) best = most(best, rank);
-      }
-      return best;
-    };
+    FD_UNROLL
+    for (int i = 0; i < kOwn; ++i)
+      scores[i] =
+          i * kWave + lane < count ? fmaxf(scores[i] / total + offsets[i], -FLT_MAX) : -kInfinity;
 
     const int64_t first = block_index() * top_k;
-    Rank own = best_below(~Rank{0});
-    float chosen = 0;
     for (int pick = 0; pick < top_k; ++pick) {
-      const Rank best = reduce_lanes(own, Max());
-      chosen += probability(index_of(best));
-      if (lane == pick % kWave) ids[first + pick] = index_of(best);
-      if (own == best) own = best_below(best);
+      Rank own = 0;
+      FD_UNROLL
+      for (int i = 0; i < kOwn; ++i) own = most(own, rank_of(scores[i], i * kWave + lane));
+      const int best = index_of(reduce_lanes(own, Max()));
+      if (lane == pick % kWave) ids[first + pick] = best;
+      FD_UNROLL
+      for (int i = 0; i < kOwn; ++i) scores[i] = i * kWave + lane == best ? -kInfinity : scores[i];
     }
+    const auto probability = [&](int pick) { return expf(row[ids[first + pick]] - top) / total; };
+    float chosen = 0;
+    for (int pick = lane; pick < top_k; pick += kWave) chosen += probability(pick);
+    chosen = reduce_lanes(chosen, Add());
     const float divisor = normalize && chosen != 0 ? chosen : 1;
     for (int pick = lane; pick < top_k; pick += kWave)
-      weights[first + pick] = probability(ids[first + pick]) / divisor;
+      weights[first + pick] = probability(pick) / divisor;
   }
 };
 
 inline void topk_select(const TopkSelectArgs& a, const Queue& queue) {
-  launch(TopkSelect{a}, a.tokens, queue.wave, queue);
+  if (a.experts > 1024) throw std::invalid_argument("a GPU routes among at most 1024 experts");
+  a.experts <= 256 ? launch(TopkSelect<256>{a}, a.tokens, queue.wave, queue)
+                   : launch(TopkSelect<1024>{a}, a.tokens, queue.wave, queue);
 }
 
 }  // namespace fd::gpu

@@ -115,6 +115,34 @@ struct Sample : SampleArgs {
   }
 };
 
+// A workgroup takes a span of a row.
+struct Adjust : AdjustArgs {
+  static constexpr int kThreads = 256, kSpan = 8 * kThreads;
+  using Shared = NoShared;
+
+  constexpr int spans() const { return ceil_div(vocab, kSpan); }
+
+  FD_DEVICE void operator()(Shared&) const {
+    const int64_t r = block_index() / spans();
+    const int begin = block_index() % spans() * kSpan, end = least<int64_t>(begin + kSpan, vocab);
+    FD_UNROLL_BY(8)
+    for (int id = begin + thread_index(); id < end; id += kThreads) {
+      const float logit = logits[r * vocab + id];
+      out[r * vocab + id] = allowed[r * words() + id / 32] >> id % 32 & 1 ? logit : -kInfinity;
+    }
+    barrier();
+    const int last = least<int64_t>(starts[r + 1], biased);
+    for (int i = most(0, starts[r]) + thread_index(); i < last; i += kThreads) {
+      if (ids[i] >= begin && ids[i] < end) out[r * vocab + ids[i]] += biases[i];
+    }
+  }
+};
+
+inline void adjust(const AdjustArgs& a, const Queue& queue) {
+  const Adjust kernel{a};
+  launch(kernel, a.rows * kernel.spans(), Adjust::kThreads, queue);
+}
+
 inline void sample(const SampleArgs& a, const Queue& queue) {
   launch(Sample{a, scratch<int>(a.rows * a.vocab, queue)}, a.rows,
          vocabulary_threads(a.vocab, queue), queue);

@@ -122,6 +122,22 @@ struct TiledGemm : Product {
     FD_UNROLL
     for (int ahead = 0; ahead < kTiledStages - 1; ++ahead) fetch(ahead, ahead);
 
+    // Makes `tile` readable, and starts to refill the stage of the tile before it.
+    const auto open_stage = [&] {
+      if (tile >= end) return;
+      loader.copies.finish();
+      barrier();
+      fetch(kTiledStages - 1, (stage == 0 ? kTiledStages : stage) - 1);
+    };
+    const auto left_tile = [&](int i) { return read(shared.stages[stage].left[down + i], false); };
+    const auto right_tile = [&](int j) {
+      return read(shared.stages[stage].right[right + j], true);
+    };
+    open_stage();
+    Fragment next = left_tile(0), weights[kAcross];
+    FD_UNROLL
+    for (int j = 0; j < kAcross; ++j) weights[j] = right_tile(j);
+
     Sums sums[kDown][kAcross] = {};
     Sums totals[kSums] = {};
     const auto with_totals = [&](const auto& visit) {
@@ -137,12 +153,22 @@ struct TiledGemm : Product {
     };
     for (bool first = true;; first = false) {
       FD_ROLLED
-      for (const int stop = least(end, tile + segment_tiles); tile < stop; ++tile) {
-        loader.copies.finish();
-        barrier();
-        fetch(kTiledStages - 1, (stage == 0 ? kTiledStages : stage) - 1);
-        multiply_stage(shared.stages[stage], down, right, sums);
-        stage = stage + 1 == kTiledStages ? 0 : stage + 1;
+      for (const int stop = least(end, tile + segment_tiles); tile < stop;) {
+        // Each fragment is read while those before it are multiplied, across the barrier too.
+        FD_UNROLL
+        for (int i = 0; i < kDown; ++i) {
+          const Fragment left = next;
+          if (i == kDown - 1) {
+            ++tile, stage = stage + 1 == kTiledStages ? 0 : stage + 1;
+            open_stage();
+          }
+          next = left_tile((i + 1) % kDown);
+          FD_UNROLL
+          for (int j = 0; j < kAcross; ++j) {
+            multiply(sums[i][j], left, weights[j]);
+            if (i == kDown - 1) weights[j] = right_tile(j);
+          }
+        }
       }
       if (!first) with_totals([](Sums& sum, Sums total) { add(sum, total); });
       if (tile >= end) break;
@@ -152,25 +178,13 @@ struct TiledGemm : Product {
     write(own, down * kTileRows, panel + right, first_segment, sums);
   }
 
-  static FD_DEVICE void multiply_stage(const Stage& stage, int down, int across,
-                                       Sums (&sums)[kDown][kAcross]) {
+  static FD_DEVICE Fragment read(const Vector (&tile)[kTileVectors], bool is_right) {
     const int lane = lane_index();
-    Fragment right[kAcross];
+    Fragment fragment;
     FD_UNROLL
-    for (int j = 0; j < kAcross; ++j) {
-      FD_UNROLL
-      for (int v = 0; v < kVectors; ++v)
-        right[j].at[v] = stage.right[across + j][shared_index(right_place(lane, v))];
-    }
-    FD_UNROLL
-    for (int i = 0; i < kDown; ++i) {
-      Fragment left;
-      FD_UNROLL
-      for (int v = 0; v < kVectors; ++v)
-        left.at[v] = stage.left[down + i][shared_index(left_place(lane, v))];
-      FD_UNROLL
-      for (int j = 0; j < kAcross; ++j) multiply(sums[i][j], left, right[j]);
-    }
+    for (int v = 0; v < kVectors; ++v)
+      fragment.at[v] = tile[shared_index(is_right ? right_place(lane, v) : left_place(lane, v))];
+    return fragment;
   }
 };
 

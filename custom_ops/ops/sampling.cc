@@ -20,6 +20,19 @@ Tensors sample(const Tensor& logits, const Tensor& reals, const Tensor& integers
   return {ids.tensor};
 }
 
+Tensors adjust(const Tensor& logits, const Tensor& allowed, const Tensor& starts, const Tensor& ids,
+               const Tensor& biases) {
+  const Op op(logits);
+  const int64_t rows = size(logits, 0), vocab = size(logits, 1), biased = size(ids, 0);
+  const auto out = op.output<float>({rows, vocab});
+  op.launch(&Kernels::adjust,
+            {op.data<float>(logits, "logits", {rows, vocab}),
+             op.data<int32_t>(allowed, "allowed", {rows, ceil_div(vocab, 32)}),
+             op.data<int32_t>(starts, "starts", {rows + 1}), op.data<int32_t>(ids, "ids", {biased}),
+             op.data<float>(biases, "biases", {biased}), out.data, rows, vocab, biased});
+  return {out.tensor};
+}
+
 Tensors logprobs(const Tensor& logits, const Tensor& chosen, int64_t top) {
   const Op op(logits);
   const int64_t rows = size(logits, 0), vocab = size(logits, 1);
@@ -39,6 +52,11 @@ PD_BUILD_OP(fd_sample)
     .Inputs({"logits", "reals", "integers", "lists"})
     .Outputs({"ids"})
     .SetKernelFn(PD_KERNEL(fd::sample));
+
+PD_BUILD_OP(fd_adjust)
+    .Inputs({"logits", "allowed", "starts", "ids", "biases"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(fd::adjust));
 
 PD_BUILD_OP(fd_logprobs)
     .Inputs({"logits", "chosen"})

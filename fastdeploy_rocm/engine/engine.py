@@ -2,12 +2,37 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
+from fastdeploy_rocm.checkpoint import Checkpoint
+from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.worker.step import Chunk, ChunkResult
 
+from .blocks import BlockPool
 from .scheduler import Scheduler
 from .sequence import Sequence
+
+if TYPE_CHECKING:
+    from fastdeploy_rocm.worker.model_runner import ModelRunner
+
+# In a server a prompt's chunk holds up every stream, so by default it lasts about a second or less.
+SERVING_TOKENS_ON_CPU, SERVING_TOKENS_ON_GPU = 256, 4096
+
+
+def load_engine(
+    config: EngineConfig, checkpoint: Checkpoint, serving: bool = False
+) -> tuple["ModelRunner", Scheduler]:
+    # Paddle is slow to import, so callers check all that they can first.
+    from fastdeploy_rocm.model_executor.ops import open_device
+    from fastdeploy_rocm.worker.model_runner import ModelRunner
+
+    device = open_device(config.device)
+    if serving and "max_num_batched_tokens" not in config.model_fields_set:
+        tokens = SERVING_TOKENS_ON_GPU if device.is_gpu else SERVING_TOKENS_ON_CPU
+        config = config.revalidated(max_num_batched_tokens=max(tokens, 2 * config.max_num_seqs))
+    runner = ModelRunner(config, checkpoint, device)
+    blocks = BlockPool(runner.budget.num_blocks, config.block_size, config.enable_prefix_caching)
+    return runner, Scheduler(blocks, config.max_num_seqs, config.max_num_batched_tokens)
 
 
 class Worker(Protocol):

@@ -2,13 +2,25 @@
 
 import time
 import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
 
+from fastdeploy_rocm.validation import FieldError
 from fastdeploy_rocm.worker.step import Scores
 
+from .job import Job
 from .outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, TokenLogprobs
 from .sequence import Sequence
 from .text_stream import Detokenizer, StopStrings
 from .tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    tokenizer: Tokenizer | None
+    stop: list[str]
+    keep_stop: bool
+    shown: Mapping[int, str]  # special tokens that are not left out
 
 
 def _logprobs(scores: Scores, tokenizer: Tokenizer | None) -> TokenLogprobs:
@@ -20,13 +32,12 @@ def _logprobs(scores: Scores, tokenizer: Tokenizer | None) -> TokenLogprobs:
 
 
 class _Completion:
-    def __init__(
-        self, index: int, sequence: Sequence, stop: list[str], tokenizer: Tokenizer | None
-    ) -> None:
+    def __init__(self, index: int, sequence: Sequence, options: TextOptions) -> None:
         self.sequence, self.whole = sequence, CompletionOutput(index)
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer = options.tokenizer
+        self._shown = options.shown
         self._text = Detokenizer(tokenizer, sequence.token_ids[-1]) if tokenizer else None
-        self._stops = StopStrings(stop)
+        self._stops = StopStrings(options.stop, options.keep_stop)
 
     def read(self) -> CompletionOutput | None:
         """What is new since the last call."""
@@ -36,6 +47,8 @@ class _Completion:
         # Taken before the tokens, which another thread may be adding to.
         reason = sequence.finish_reason
         if reason == "error":
+            if sequence.rules and sequence.rules.fault:
+                raise FieldError("guided_decoding", sequence.rules.fault)
             raise ValueError(
                 "no token can be sampled: the model's logits are not finite, so its weights are "
                 "probably damaged"
@@ -49,7 +62,9 @@ class _Completion:
             if new.logprobs is not None:
                 scores = sequence.scores.pop(sequence.prompt_length + count - 1)
                 new.logprobs.append(_logprobs(scores, self._tokenizer))
-            piece = self._text.add(token) if self._text and token not in sequence.stop_ids else ""
+            piece = ""
+            if self._text and token not in sequence.stop_ids:
+                piece = self._shown.get(token) or self._text.add(token)
             new.text += self._stops.add(piece) if count > sequence.min_tokens else piece
             if self._stops.matched:
                 sequence.abort()
@@ -67,15 +82,15 @@ class Request:
         self,
         index: int,
         prompt: str | None,
+        job: Job,
         sequences: list[Sequence],
-        stop: list[str],
-        tokenizer: Tokenizer | None,
+        options: TextOptions,
     ) -> None:
-        self.sequences = sequences
-        self._index, self._prompt, self._tokenizer = index, prompt, tokenizer
+        self.job, self.sequences = job, sequences
+        self._index, self._prompt, self._tokenizer = index, prompt, options.tokenizer
         self._id = uuid.uuid4().hex
         self._prompt_ids = sequences[0].token_ids.tolist()
-        self._completions = [_Completion(i, s, stop, tokenizer) for i, s in enumerate(sequences)]
+        self._completions = [_Completion(i, s, options) for i, s in enumerate(sequences)]
         self._prompt_logprobs: list[TokenLogprobs | None] | None = None
         self._metrics = RequestMetrics(time.time())
 

@@ -5,12 +5,16 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from fastdeploy_rocm.checkpoint import Checkpoint
-from fastdeploy_rocm.validation import Integer, Real, Settings
+from fastdeploy_rocm.validation import FieldError, Integer, Real, Settings
+from fastdeploy_rocm.worker.step import MAX_BIASED_IDS
+
+from .grammar import GuidedDecodingParams
 
 MAX_SEED = 2**63 - 1
 MAX_LOGPROBS = 20
 
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+MAX_BAD_WORDS = 1024
 
 
 def _as_list(value: Any) -> Any:
@@ -72,11 +76,48 @@ class SamplingParams(Settings, _Distribution):
     prompt_logprobs: Integer | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     """The same for each prompt token after the first."""
 
+    temp_scaled_logprobs: bool = False
+    """Output tokens' log-probabilities are of the logits over the temperature."""
+
+    top_p_normalized_logprobs: bool = False
+    """Output tokens' log-probabilities are within the nucleus."""
+
+    include_stop_str_in_output: bool = False
+    """Keep the stop string that ended the output."""
+
+    logit_bias: (
+        Annotated[
+            dict[Integer, Annotated[Real, Field(ge=-100, le=100)]], Field(max_length=MAX_BIASED_IDS)
+        ]
+        | None
+    ) = None
+    """Added to these tokens' logits before sampling."""
+
+    bad_words: Annotated[
+        list[StopString], Field(max_length=MAX_BAD_WORDS), BeforeValidator(_as_list)
+    ] = []
+    """Words that are never written, with or without a space before them."""
+
+    bad_words_token_ids: Annotated[
+        list[Integer], Field(max_length=MAX_BAD_WORDS), BeforeValidator(_as_list)
+    ] = []
+    """Tokens that are never written."""
+
+    guided_decoding: GuidedDecodingParams | None = None
+    """A schema, pattern or grammar for the output. It alone ends the output: stops are not used."""
+
+    reasoning_max_tokens: Integer | None = Field(default=None, ge=0, le=2**31 - 1)
+    """In a chat with a thinking model, close the reasoning after this many tokens."""
+
     @model_validator(mode="after")
-    def _lengths_agree(self) -> "SamplingParams":
+    def _fields_agree(self) -> "SamplingParams":
+        for name in ("min_tokens", "bad_words", "bad_words_token_ids"):
+            if self.guided_decoding and getattr(self, name):
+                raise FieldError(name, f"{name} cannot be combined with constrained output")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(
-                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
+            raise FieldError(
+                "min_tokens",
+                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})",
             )
         return self
 

@@ -21,6 +21,14 @@ class Scheduler:
         self._running: list[Sequence] = []
         self._waiting: deque[Sequence] = deque()
 
+    @property
+    def num_running(self) -> int:
+        return len(self._running)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
     def add(self, sequence: Sequence) -> None:
         if sequence not in self._live:
             self._live[sequence] = None
@@ -56,6 +64,13 @@ class Scheduler:
             self.blocks.release(sequence.table)
             del self._live[sequence]
         self._drop_finished_waiters()
+
+    def drop_aborted(self) -> None:
+        """As `retire`, and for the whole queue too."""
+        self.retire()
+        for sequence in filter(lambda each: each.finish_reason, self._waiting):
+            del self._live[sequence]
+        self._waiting = deque(filter(self._live.__contains__, self._waiting))
 
     def restart(self) -> None:
         """Recovers from a step that broke off anywhere: all sequences resume from their tokens."""

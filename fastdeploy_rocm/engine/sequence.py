@@ -8,6 +8,7 @@ from typing import Literal
 from fastdeploy_rocm.worker.step import Chunk, ChunkResult, Sampling, Scores
 
 from .blocks import BlockTable
+from .rules import Rules
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -20,6 +21,7 @@ class Sequence:
     min_tokens: int
     max_tokens: int
     stop_ids: tuple[int, ...]
+    rules: Rules | None = None
     on_progress: Callable[[], None] | None = None
 
     scores: dict[int, Scores] = field(default_factory=dict)  # by position
@@ -52,6 +54,7 @@ class Sequence:
 
     def next_chunk(self, budget: int) -> Chunk:
         end = min(len(self.token_ids), self.computed + budget)
+        rules = self.rules if end == len(self.token_ids) else None
         return Chunk(
             token_ids=self.token_ids,
             prompt_length=self.prompt_length,
@@ -61,18 +64,22 @@ class Sequence:
             block_ids=self.table.ids,
             sampling=self.sampling,
             banned_ids=self.stop_ids if self.output_length < self.min_tokens else (),
+            allowed=rules.mask(self.token_ids, self.prompt_length) if rules else None,
         )
 
     def record(self, chunk: Chunk, result: ChunkResult) -> None:
-        """Each assignment here can be repeated, so a step may be cut short and run again."""
         self.computed = chunk.end
+        self.accept(result)
+
+    def accept(self, result: ChunkResult) -> None:
+        """Each assignment here can be repeated, so a step may be cut short and run again."""
         if result.prompt_scores:
-            self.scores.update(enumerate(result.prompt_scores, chunk.first_output + 1))
-            self.scored = chunk.first_output + 1 + len(result.prompt_scores)
+            self.scores.update(enumerate(result.prompt_scores, self.scored))
+            self.scored += len(result.prompt_scores)
         if result.token_id is None:
             return
         if result.scores:
-            self.scores[chunk.end] = result.scores
+            self.scores[len(self.token_ids)] = result.scores
         if result.token_id < 0:
             self.interruption = "error"
         else:

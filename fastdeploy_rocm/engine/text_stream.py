@@ -50,8 +50,8 @@ class Detokenizer:
 class StopStrings:
     """Holds back text that may turn out to be the start of a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], keep_match: bool = False) -> None:
+        self._stops, self._keep_match = stops, keep_match
         self._held = ""
         self.matched = False
 
@@ -61,7 +61,7 @@ class StopStrings:
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
             self._held, self.matched = "", True
-            return text[: min(matches)[1]]
+            return text[: min(matches)[0 if self._keep_match else 1]]
         safe = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]

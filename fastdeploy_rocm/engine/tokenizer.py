@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer.json, with the special tokens and chat templates beside it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import tokenizers
@@ -38,6 +39,14 @@ class Tokenizer:
     @property
     def eos_id(self) -> int | None:
         return self._backend.token_to_id(self.special_tokens.get("eos_token", ""))
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
+
+    def special_among(self, texts: Iterable[str]) -> dict[int, str]:
+        """Those of the texts that are special tokens, by id."""
+        ids = {self._backend.token_to_id(text): text for text in texts}
+        return {token: text for token, text in ids.items() if token in self.special_ids}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch form skips the offsets, and lets other threads run.

@@ -11,18 +11,16 @@ from tqdm import tqdm
 
 from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig
-from fastdeploy_rocm.engine.admission import Admission
-from fastdeploy_rocm.engine.blocks import BlockPool
-from fastdeploy_rocm.engine.chat_template import compile_template, render_chat, template_source
-from fastdeploy_rocm.engine.engine import Engine
+from fastdeploy_rocm.engine.admission import Admission, ModelFiles
+from fastdeploy_rocm.engine.chat_template import template_source
+from fastdeploy_rocm.engine.engine import Engine, load_engine
 from fastdeploy_rocm.engine.outputs import RequestOutput
 from fastdeploy_rocm.engine.request import Request
-from fastdeploy_rocm.engine.sampling_params import GenerationConfig
-from fastdeploy_rocm.engine.scheduler import Scheduler
-from fastdeploy_rocm.engine.tokenizer import Tokenizer
 from fastdeploy_rocm.host import require_room_for_paddle
 
 from .arguments import Conversation, Params, Prompt, list_conversations, list_params, list_prompts
+from .frontend import ChatPrompt, chat_prompt, choose_template
+from .openai.parsers import detect_reasoning_format
 
 Stream = Generator[RequestOutput, None, None]
 
@@ -45,37 +43,16 @@ class LLM:
         named: dict[str, Any] = {"model": model, "revision": revision, "tokenizer": tokenizer}
         named |= {"enable_logprob": enable_logprob, "chat_template": chat_template}
         self.config = config = EngineConfig(**named, **settings)
-        self._template = template_source(config.chat_template) if config.chat_template else None
-        if self._template:
-            compile_template(self._template)
-
         require_room_for_paddle()
         checkpoint = Checkpoint.open(config.model, config.revision)
-        defaults = GenerationConfig.of(checkpoint)
-        self.tokenizer = None
-        if config.tokenizer:
-            self.tokenizer = Tokenizer(Checkpoint.open(config.tokenizer))
-        elif checkpoint.has("tokenizer.json"):
-            self.tokenizer = Tokenizer(checkpoint)
-
-        # Paddle is slow to import, so the checks above come first.
-        from fastdeploy_rocm.worker.model_runner import ModelRunner
-
-        self.runner = ModelRunner(config, checkpoint)
-        num_blocks, self.max_model_len = (
-            self.runner.budget.num_blocks,
-            self.runner.budget.max_model_len,
-        )
-        blocks = BlockPool(num_blocks, config.block_size, config.enable_prefix_caching)
-        scheduler = Scheduler(blocks, config.max_num_seqs, config.max_num_batched_tokens)
+        self._files = ModelFiles.read(config, checkpoint)
+        self.tokenizer = self._files.tokenizer
+        self.runner, scheduler = load_engine(config, checkpoint)
         self.engine = Engine(self.runner, scheduler)
-        self._admission = Admission(
-            self.tokenizer,
-            defaults,
-            self.runner.model.config.vocab_size,
-            self.max_model_len,
-            cache_tokens=num_blocks * config.block_size,
-        )
+        budget, vocab_size = self.runner.budget, self.runner.model.config.vocab_size
+        self.max_model_len = budget.max_model_len
+        cache_tokens = budget.num_blocks * config.block_size
+        self._admission = Admission(self._files, vocab_size, self.max_model_len, cache_tokens)
 
     @overload
     def generate(
@@ -108,7 +85,7 @@ class LLM:
         Returns one output for each prompt, in order. With `stream`, returns an iterator over what
         each step adds; closing it aborts what is left.
         """
-        return self._run(list_prompts(prompts), sampling_params, False, use_tqdm, stream)
+        return self._run(list_prompts(prompts), sampling_params, use_tqdm, stream)
 
     @overload
     def chat(
@@ -144,33 +121,36 @@ class LLM:
     ) -> list[RequestOutput] | Stream:
         """As `generate`, for one conversation or a list of them."""
         tokenizer = self._admission.require_tokenizer("chat")
-        templates = tokenizer.chat_templates
-        source = template_source(os.fspath(chat_template)) if chat_template else self._template
-        source = source or templates.get(
-            "tool_use" if tools and "tool_use" in templates else "default"
-        )
-        if source is None:
-            raise ValueError(
-                "the model has no chat template: give chat_template, or use completion"
-            )
+        given = template_source(os.fspath(chat_template)) if chat_template else None
+        source = choose_template(tokenizer, given or self._files.chat_template, bool(tools))
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise ValueError("chat_template_kwargs must be a dict")
-        variables = {**tokenizer.special_tokens, "tools": tools, **(chat_template_kwargs or {})}
-        prompts = [render_chat(source, each, variables) for each in list_conversations(messages)]
-        return self._run(prompts, sampling_params, True, use_tqdm, stream)
+        options, reasoning = chat_template_kwargs or {}, detect_reasoning_format(source)
+        prompts = [
+            chat_prompt(tokenizer, source, each, tools, options, reasoning)
+            for each in list_conversations(messages)
+        ]
+        return self._run(prompts, sampling_params, use_tqdm, stream)
 
     def _run(
         self,
-        prompts: Sequence[str | Iterable[int]],
+        prompts: Sequence[str | Iterable[int] | ChatPrompt],
         params: Params,
-        templated: bool,
         use_tqdm: bool,
         stream: bool,
     ) -> list[RequestOutput] | Stream:
         requests = []
-        for index, pair in enumerate(zip(prompts, list_params(params, len(prompts)), strict=True)):
+        for index, (prompt, each) in enumerate(
+            zip(prompts, list_params(params, len(prompts)), strict=True)
+        ):
             try:
-                requests.append(self._admission.request(index, *pair, templated))
+                if isinstance(prompt, ChatPrompt):
+                    request = self._admission.request(
+                        index, prompt.text, each, True, prompt.thinking
+                    )
+                else:
+                    request = self._admission.request(index, prompt, each)
+                requests.append(request)
             except ValueError as error:
                 raise ValueError(
                     f"prompt {index}: {error}" if len(prompts) > 1 else str(error)

@@ -18,10 +18,10 @@ from .step import Chunk, ChunkResult
 
 
 class ModelRunner:
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, device: ops.Device) -> None:
         self.num_threads = config.num_threads or usable_cores()
         ops.set_num_threads(self.num_threads)
-        self.device = device = ops.open_device(config.device)
+        self.device = device
         with device.lock:
             device.release_unused_memory()
             free = device.free_memory()
@@ -51,7 +51,9 @@ class ModelRunner:
         self._batches = BatchBuilder(
             device, tokens, sequences, -(-length // block_size), block_size
         )
-        self._sampler = Sampler(device, model.compute_logits, sequences, length)
+        self._sampler = Sampler(
+            device, model.compute_logits, sequences, length, model.config.vocab_size
+        )
         self._graphs = None
         if config.uses_graphs and device.can_replay:
             forward = partial(model.forward, caches=self._caches)

@@ -7,8 +7,9 @@ import numpy as np
 
 from fastdeploy_rocm.model_executor import ops
 
+from .rescoring import rescored
 from .staging import Staging
-from .step import MAX_BANNED_IDS, Chunk, ChunkResult, Scores
+from .step import MAX_BANNED_IDS, MAX_BIASED_IDS, Chunk, ChunkResult, Scores
 
 if TYPE_CHECKING:
     from paddle import Tensor
@@ -18,8 +19,8 @@ SCORED_ROWS = 96
 
 
 def working_bytes(sequences: int, vocab: int) -> int:
-    """The logits of a step, and the copy to which penalties apply."""
-    return 2 * 4 * max(sequences, SCORED_ROWS) * vocab
+    """The logits of a step, and the copies to which masks and penalties apply."""
+    return 3 * 4 * max(sequences, SCORED_ROWS) * vocab
 
 
 class Sampler:
@@ -29,6 +30,7 @@ class Sampler:
         compute_logits: Callable[["Tensor"], "Tensor"],
         sequences: int,
         max_length: int,
+        vocab: int,
     ) -> None:
         self._compute_logits = compute_logits
         self._reals = Staging(device, sequences, 6, dtype=np.float32)
@@ -36,6 +38,12 @@ class Sampler:
         self._lists = Staging(device, sequences * (max_length + MAX_BANNED_IDS))
         self._rows = Staging(device, max(sequences, SCORED_ROWS))
         self._chosen = Staging(device, max(sequences, SCORED_ROWS))
+        words = -(-vocab // 32)
+        self._everything = b"\xff" * 4 * words
+        self._allowed = Staging(device, sequences, words)
+        self._bias_starts = Staging(device, sequences + 1)
+        self._bias_ids = Staging(device, sequences * MAX_BIASED_IDS)
+        self._biases = Staging(device, sequences * MAX_BIASED_IDS, dtype=np.float32)
 
     def __call__(self, hidden: "Tensor", chunks: Sequence[Chunk]) -> list[ChunkResult]:
         """`hidden` has a row for each output of each chunk, and then perhaps padding."""
@@ -50,8 +58,12 @@ class Sampler:
 
         sampled = [chunk for chunk in chunks if chunk.samples]
         logits = self._logits(hidden, rows)
-        ids = self._sample(logits, sampled)
-        scores = self._score(logits, ids, [chunk.sampling.logprobs for chunk in sampled])
+        ids = self._sample(self._adjusted(logits, sampled), sampled)
+        scores = self._score(
+            rescored(logits, [chunk.sampling for chunk in sampled]),
+            ids,
+            [chunk.sampling.logprobs for chunk in sampled],
+        )
         outcomes = zip(ids, scores, strict=True)
         for chunk, result in zip(chunks, results, strict=True):
             if chunk.samples:
@@ -62,6 +74,16 @@ class Sampler:
         if len(rows) < hidden.shape[0]:
             hidden = ops.take_rows(hidden, self._rows.put(rows))
         return self._compute_logits(hidden)
+
+    def _adjusted(self, logits: "Tensor", chunks: list[Chunk]) -> "Tensor":
+        if not any(chunk.allowed or chunk.sampling.logit_bias for chunk in chunks):
+            return logits
+        masks = b"".join(chunk.allowed or self._everything for chunk in chunks)
+        allowed = self._allowed.put(np.frombuffer(masks, "<i4").reshape(len(chunks), -1))
+        pairs = [chunk.sampling.logit_bias for chunk in chunks]
+        ids, starts = self._bias_ids.put_joined([[token for token, _ in row] for row in pairs])
+        biases, _ = self._biases.put_joined([[bias for _, bias in row] for row in pairs])
+        return ops.adjust_logits(logits, allowed, self._bias_starts.put(starts), ids, biases)
 
     def _sample(self, logits: "Tensor", chunks: list[Chunk]) -> list[int]:
         lists: list[Sequence[int]] = []

@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.layers.batch import Batch, Outputs, Queries
@@ -21,11 +22,11 @@ class Staging:
     def __init__(self, device: ops.Device, *shape: int, dtype: type[np.generic] = np.int32) -> None:
         self._array, self._upload = device.input_buffer(shape, dtype)
 
-    def put(self, rows: Sequence[Any]) -> "Tensor":
+    def put(self, rows: Sequence[Any] | NDArray[Any]) -> "Tensor":
         self._array[: len(rows)] = rows
         return self._upload(len(rows), len(rows))
 
-    def put_joined(self, lists: Sequence[Sequence[int]]) -> tuple["Tensor", list[int]]:
+    def put_joined(self, lists: Sequence[Sequence[float]]) -> tuple["Tensor", list[int]]:
         """Returns the whole buffer, whose length never changes, and the bounds of the lists."""
         bounds = list(accumulate(map(len, lists), initial=0))
         for start, values in zip(bounds, lists, strict=False):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-MAX_BANNED_IDS = 1024
+MAX_BANNED_IDS = MAX_BIASED_IDS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +19,9 @@ class Sampling:
     frequency_penalty: float
     logprobs: int | None
     prompt_logprobs: int | None
+    temp_scaled_logprobs: bool = False
+    top_p_normalized_logprobs: bool = False
+    logit_bias: tuple[tuple[int, float], ...] = ()
 
     @property
     def has_penalties(self) -> bool:
@@ -41,6 +44,7 @@ class Chunk:
     block_ids: Sequence[int]
     sampling: Sampling
     banned_ids: Sequence[int]
+    allowed: bytes | None = None  # a bit for each token that may be sampled, in whole 32-bit words
 
     @property
     def is_prefill(self) -> bool:

@@ -114,3 +114,15 @@ def test_top_logprobs(vocab, top):
     assert_array_equal(ids, np.column_stack([chosen, order[:, :top]]))
     assert_allclose(logprobs, np.take_along_axis(ref.log_softmax(logits), ids, 1), atol=4e-6)
     assert_array_equal(ranks, 1 + (order == chosen[:, None]).argmax(1))
+
+
+@given(st.integers(1, 5000))
+def test_adjust_logits(vocab):
+    logits, allowed = rng.standard_normal((3, vocab), np.float32), rng.random((3, vocab)) < 0.7
+    words = np.packbits(np.pad(allowed, ((0, 0), (0, -vocab % 32))), 1, "little").view(np.int32)
+    ids = [vocab - 1, vocab // 2]
+    result = ops.adjust_logits(
+        tensor(logits), ints(words), ints([0, 1, 1, 2]), ints(ids), tensor([2, -3])
+    )
+    logits[[0, 2], ids] += [2, -3]
+    assert_array_equal(array(result), np.where(allowed, logits, -np.inf))

@@ -4,13 +4,13 @@ In shapes, T counts tokens, H is the hidden size, E counts experts and K a token
 """
 
 from .attention import new_kv_cache, paged_attention, rotary_cache, rotary_table
-from .device import Device, Gpu, cpu, current_device, find_gpu, open_device
+from .device import Device, Gpu, cpu, current_device, device_of, find_gpu, open_device
 from .graphs import Graph, GraphSet
 from .library import isa, num_threads, set_isa, set_num_threads, supported_isas
 from .linear import PackedWeight, embedding, linear, pack_weight, skinny_gemm
 from .moe import PackedExperts, expert_ffn, moe_combine, moe_topk_select, router_logits
 from .rows import add_rms_norm, take_rows
-from .sampling import sample, top_logprobs
+from .sampling import adjust_logits, sample, top_logprobs
 from .tensors import bf16_tensor, share_array, to_array, upload
 
 __all__ = [
@@ -21,9 +21,11 @@ __all__ = [
     "PackedExperts",
     "PackedWeight",
     "add_rms_norm",
+    "adjust_logits",
     "bf16_tensor",
     "cpu",
     "current_device",
+    "device_of",
     "embedding",
     "expert_ffn",
     "find_gpu",

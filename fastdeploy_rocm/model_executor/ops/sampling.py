@@ -17,6 +17,16 @@ def sample(logits: Tensor, reals: Tensor, integers: Tensor, lists: Tensor) -> Te
     return run_op("fd_sample", logits, reals, integers, lists)[0]
 
 
+def adjust_logits(
+    logits: Tensor, allowed: Tensor, starts: Tensor, ids: Tensor, biases: Tensor
+) -> Tensor:
+    """A copy with -inf where a row's bit in int32 `allowed` is clear, and with biases added.
+
+    Row r has the distinct int32 `ids` and the fp32 `biases` in `starts[r:r + 2]`.
+    """
+    return run_op("fd_adjust", logits, allowed, starts, ids, biases)[0]
+
+
 def top_logprobs(logits: Tensor, chosen: Tensor, top: int) -> list[Tensor]:
     """Ids and log-probabilities [rows, 1 + top], the chosen id first; and its rank, from 1."""
     return run_op("fd_logprobs", logits, chosen, top)

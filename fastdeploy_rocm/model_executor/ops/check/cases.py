@@ -248,6 +248,17 @@ def _sampling(rows: int, vocab: int) -> Iterator[Case]:
             _put(d, best, np.int32),
         ),
     )
+    allowed = np.full((rows, -(-vocab // 32)), -1)
+    yield _simple(
+        f"adjust {rows}",
+        2 * logits.nbytes,
+        ops.adjust_logits,
+        lambda d: (
+            _put(d, logits),
+            *(_put(d, part, np.int32) for part in (allowed, range(rows + 1), range(rows))),
+            _put(d, range(rows)),
+        ),
+    )
     yield _simple(
         f"logprobs {rows}",
         logits.nbytes,

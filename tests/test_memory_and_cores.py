@@ -6,7 +6,13 @@ import pytest
 from fastdeploy_rocm import host
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.model_executor import ops
-from fastdeploy_rocm.worker.budget import CacheBudget, gpu_allowance, host_allowance, plan_cache
+from fastdeploy_rocm.worker.budget import (
+    CacheBudget,
+    StepCost,
+    gpu_allowance,
+    host_allowance,
+    plan_cache,
+)
 
 GB = 10**9
 
@@ -75,11 +81,13 @@ def test_what_does_not_fit_is_refused(settings, message):
 
 def test_a_gpus_cache_fills_its_share():
     def blocks(free, utilization):
-        allowance = gpu_allowance(20 * GB, free * GB, 100 * GB, utilization)
+        allowance = gpu_allowance(18 * GB, free * GB, 100 * GB, utilization, StepCost(9, 2 * GB))
         return plan_cache(EngineConfig(model="m", block_size=10), 80, 10**5, allowance).num_blocks
 
     assert (blocks(99, 0.9), blocks(99, 0.5), blocks(50, 0.9)) == (69_731, 29_731, 24_731)
-    with pytest.raises(ValueError, match=r"needs 20.27 GB.*gpu_memory_utilization=0.2"):
+    with pytest.raises(ValueError, match=r"model needs 18.27 GB.*gpu_memory_utilization=0.1"):
+        blocks(99, 0.1)
+    with pytest.raises(ValueError, match=r"max_num_batched_tokens=9 needs 2.00 GB.*leaves 1.73 GB"):
         blocks(99, 0.2)
 
 

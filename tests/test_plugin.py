@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import paddle
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from paddle.device.cuda.graphs import CUDAGraph
 from standin import runtime
 from standin.child import count, finish, hip, in_child, probe, start
@@ -64,6 +64,48 @@ def test_strided_views_reach_an_op_contiguous():
     copies, waits = count("hipMemcpy2DAsync"), count("waits")
     x[:, :, 1:4].contiguous()
     assert (count("hipMemcpy2DAsync"), count("waits")) == (copies + 1, waits)
+
+
+@in_child()
+def test_full_fills_every_type_without_waiting():
+    for dtype in ("bool", "uint8", "int16", "int64", "float16", "float32", "complex128"):
+        for shape, value in [([], 3), ([0, 2], 3), ([3, 7], 0), ([3, 7], 3)]:
+            waits = count("waits")
+            x = paddle.full(shape, value, dtype)
+            assert count("waits") == waits
+            assert_array_equal(x.numpy(), np.full(shape, value, dtype), strict=True)
+
+
+@in_child()
+def test_add_broadcasts_and_works_in_place():
+    values = VALUES.astype(np.float32)
+    x = paddle.to_tensor(values)
+    assert_holds(x[:, 1:3] + x[0, 0], values[:, 1:3] + values[0, 0])
+    assert (x[:0] + x[0]).shape == [0, 5, 6]
+    x[1].add_(x[2])
+    values[1] += values[2]
+    assert_holds(x, values)
+
+
+@in_child(FLAGS_enable_api_kernel_fallback="1")
+def test_training_gives_what_it_does_on_the_cpu():
+    def train(device, optimizer_type):
+        paddle.set_device(device)
+        values = np.sin(VALUES, dtype=np.float32)
+        layer = paddle.nn.Linear(6, 5)
+        layer.weight.set_value(values[0].T.copy())
+        optimizer = optimizer_type(0.1, parameters=layer.parameters())
+        for _ in range(3):
+            for batch in map(paddle.to_tensor, values):
+                y = layer(batch)
+                (y * y + layer(batch)).mean().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            assert_holds(layer.weight.grad, 0)
+        return layer.weight.numpy()
+
+    for kind in (paddle.optimizer.SGD, paddle.optimizer.Adam):
+        assert_allclose(train("rocm", kind), train("cpu", kind), atol=1e-5)
 
 
 @in_child()

@@ -123,7 +123,9 @@ def test_the_commands_take_the_gpu_and_print_nothing_else(tiny, tmp_path):
     )
     result = run(FASTDEPLOY, "bench", "latency", *model, *workload, "--output-json", path, env=env)
     assert (result.returncode, result.stderr) == (0, "")
-    assert json.loads(path.read_text())["device"] == "rocm"
+    facts = json.loads(path.read_text())
+    assert facts["device"] == "rocm"
+    assert "gfx1100" in facts["gpu"]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +134,7 @@ def test_the_commands_take_the_gpu_and_print_nothing_else(tiny, tmp_path):
         ({"STANDIN_ARCH": "gfx1030"}, "is a gfx1030, and the kernels were built for gfx942", True),
         ({"FD_ROCM_KERNELS": "absent.so"}, "built without its ROCm kernels", True),
         ({"STANDIN_DEVICES": "0"}, "ROCm finds no GPU", False),
-        ({"CUSTOM_DEVICE_ROOT": ""}, "Paddle has not loaded the plugin", False),
+        ({"CUSTOM_DEVICE_ROOT": ""}, "Paddle has not loaded the plugin", True),
     ],
 )
 def test_r8_without_a_usable_gpu_auto_is_the_cpu_and_rocm_an_error(tiny, change, cause, warns):
@@ -144,6 +146,80 @@ def test_r8_without_a_usable_gpu_auto_is_the_cpu_and_rocm_an_error(tiny, change,
     result = complete(tiny, env)
     assert result.returncode == 0
     assert [cause in line for line in result.stderr.splitlines()] == [True] * warns
+
+
+def test_a_broken_runtime_is_not_called_absent(tiny, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "libamdhip64.so.7").write_text("not a library")
+    env = {"ROCM_PATH": str(tmp_path), "HIP_VISIBLE_DEVICES": "-1"}
+    result = complete(tiny, env, "--device", "rocm")
+    assert "there is no rocm device" in result.stderr
+    assert "not installed" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "words", "message"),
+    [
+        (1, "complete", "for the GPU's self-check: the GPU had 1.0 MB free of 1.0 MB"),
+        (400, "complete --max-num-batched-tokens 1000000", "max_num_batched_tokens=1000000"),
+        (8, "check-device", "free of 8.4 MB; try --shapes small"),
+    ],
+)
+def test_running_out_of_memory_says_what_to_change(tiny, megabytes, words, message):
+    env = kernels.environment() | {"STANDIN_MEMORY": str(megabytes << 20)}
+    command, *flags = words.split()
+    result = (
+        complete(tiny, env, *flags) if command == "complete" else run(FASTDEPLOY, command, env=env)
+    )
+    (line,) = result.stderr.splitlines()
+    assert message in line
+
+
+FIRST_CALL_IN_A_CAPTURE = """
+import paddle, pytest
+from paddle.device.cuda.graphs import CUDAGraph
+from fastdeploy_rocm.model_executor import ops
+
+x = paddle.ones([2, 8], "bfloat16")
+for _ in ("not yet opened", "opened but not checked"):
+    graph = CUDAGraph()
+    graph.capture_begin()
+    with pytest.raises(RuntimeError, match="call the op once before"):
+        ops.skinny_gemm(x, x)
+    graph.capture_end()
+    graph.reset()
+    ops.find_gpu()
+assert (ops.to_array(ops.skinny_gemm(x, x)) == 8).all()
+"""
+
+
+def test_a_first_call_in_a_capture_is_refused_and_leaves_it_whole():
+    result = run(sys.executable, "-c", FIRST_CALL_IN_A_CAPTURE, env=kernels.environment())
+    assert result.returncode == 0, result.stderr
+
+
+EXIT_WHILE_GENERATING = """
+import sys, threading
+from fastdeploy_rocm import LLM, SamplingParams
+
+def work():
+    llm = LLM(sys.argv[1], device=sys.argv[2], num_gpu_blocks_override=8, max_num_seqs=1,
+              max_num_batched_tokens=16)
+    while True:
+        for _ in llm.generate([1, 2], SamplingParams(max_tokens=50, ignore_eos=True), stream=True):
+            started.set()
+
+started = threading.Event()
+threading.Thread(target=work, daemon=True).start()
+assert started.wait(100)
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", "rocm"])
+def test_exit_while_a_daemon_thread_generates(tiny, device):
+    script = EXIT_WHILE_GENERATING, tiny["tiny_llama"], device
+    result = run(sys.executable, "-c", *script, env=kernels.environment())
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_a_second_gpu(tiny):

@@ -1,14 +1,10 @@
 #include <cstdio>
 
 #include "device/hooks.h"
-#include "paddle/common/enforce.h"
+#include "device/raise.h"
 
 namespace fd::device {
 namespace {
-
-[[noreturn]] void raise(common::ErrorCode code, const std::string& message) {
-  throw common::enforce::EnforceNotMet(common::ErrorSummary(code, message), "fastdeploy_rocm", 0);
-}
 
 std::string take_error(const char* call, hip::Error error) {
   forget_error();

@@ -56,6 +56,15 @@ FD_EXPORT void fd_set_gpu_library(const char* path) { fd::set_gpu_library(path);
 // Null if there is a HIP runtime.
 FD_EXPORT const char* fd_hip_fault() { return fd::hip::api() ? nullptr : fd::hip::load_error(); }
 
+// The runtime's own count, which does not depend on Paddle having loaded the plugin.
+FD_EXPORT int fd_hip_device_count() {
+  const fd::hip::Api* api = fd::hip::api();
+  int count = 0;
+  if (!api || api->hipGetDeviceCount(&count) == fd::hip::kSuccess) return count;
+  api->hipGetLastError();  // or a later call would report it again
+  return 0;
+}
+
 struct GpuFacts {
   const char *name, *arch;
   int64_t wave, compute_units;

@@ -3,18 +3,13 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "device/raise.h"
 #include "graph.h"
-#include "paddle/common/enforce.h"
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/core/dense_tensor.h"
 
 namespace fd {
 namespace {
-
-// Paddle turns only its own exception into the matching Python one.
-[[noreturn]] void raise(common::ErrorCode code, const std::string& message) {
-  throw common::enforce::EnforceNotMet(common::ErrorSummary(code, message), "fastdeploy_rocm", 0);
-}
 
 class BufferAllocation : public phi::Allocation {
  public:

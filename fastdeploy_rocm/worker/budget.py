@@ -26,6 +26,14 @@ class CacheBudget:
     max_model_len: int
 
 
+@dataclass(frozen=True)
+class StepCost:
+    """The activations of the largest step."""
+
+    tokens: int
+    size: int
+
+
 def _left_over(model_bytes: int, limit: int, limit_is: str) -> int:
     if model_bytes + WORKING_BYTES > limit:
         raise ValueError(
@@ -41,14 +49,20 @@ def host_allowance(weight_bytes: int, free_bytes: int) -> Allowance:
 
 
 def gpu_allowance(
-    model_bytes: int, free_bytes: int, total_bytes: int, utilization: float
+    model_bytes: int, free_bytes: int, total_bytes: int, utilization: float, step: StepCost
 ) -> Allowance:
-    """`model_bytes` counts weights and activations. `free_bytes` is from before they were made."""
+    """`model_bytes` leaves out `step`. `free_bytes` is from before either was allocated."""
     share, setting = int(utilization * total_bytes), f"gpu_memory_utilization={utilization}"
     # Where other programs hold much of the GPU, the share is of what they leave.
     limit = share if share <= free_bytes - WORKING_BYTES else int(utilization * free_bytes)
     left = _left_over(model_bytes, limit, f"of the GPU's is free within {setting}")
-    return Allowance(left - WORKING_BYTES, f"{setting} leaves", take_all=True)
+    left -= WORKING_BYTES
+    if step.size > left:
+        raise ValueError(
+            f"too little memory: a step of max_num_batched_tokens={step.tokens} needs "
+            f"{format_bytes(step.size)}, and {setting} leaves {format_bytes(left)} beside the model"
+        )
+    return Allowance(left - step.size, f"{setting} leaves", take_all=True)
 
 
 def plan_cache(

@@ -10,8 +10,9 @@ from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
 from fastdeploy_rocm.model_executor.models import build_model
 
-from .budget import Allowance, gpu_allowance, host_allowance, plan_cache
+from .budget import Allowance, StepCost, gpu_allowance, host_allowance, plan_cache
 from .decode_graphs import DecodeGraphs
+from .exit_gate import ExitGate
 from .sampler import Sampler, working_bytes
 from .staging import BatchBuilder
 from .step import Chunk, ChunkResult
@@ -21,7 +22,7 @@ class ModelRunner:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, device: ops.Device) -> None:
         self.num_threads = config.num_threads or usable_cores()
         ops.set_num_threads(self.num_threads)
-        self.device = device
+        self.device, self._gate = device, ExitGate(self)
         with device.lock:
             device.release_unused_memory()
             free = device.free_memory()
@@ -64,17 +65,27 @@ class ModelRunner:
     ) -> Allowance:
         """Runs the largest step on the empty weights, to see the memory that it leaves."""
         tokens, before = config.max_num_batched_tokens, gpu.free_memory()
-        batches = BatchBuilder(gpu, tokens, 1, 1, 1)
-        self.model(batches.build([], padding=[tokens]), self.model.new_caches(1))
+        try:
+            batches = BatchBuilder(gpu, tokens, 1, 1, 1)
+            self.model(batches.build([], padding=[tokens]), self.model.new_caches(1))
+        except MemoryError:
+            raise ValueError(
+                f"too little memory: a step of max_num_batched_tokens={tokens} does not fit "
+                f"the {format_bytes(before)} that the weights leave free on the GPU"
+            ) from None
         gpu.synchronize()
         after = gpu.free_memory()
         # Graphs keep activations of their own, for as many tokens as there are sequences.
         graphs = (before - after) * sequences // tokens if config.uses_graphs else 0
         sampling = working_bytes(sequences, self.model.config.vocab_size)
-        model_bytes = free - after + graphs + sampling
-        return gpu_allowance(model_bytes, free, gpu.total_memory, config.gpu_memory_utilization)
+        model_bytes, step = free - before + graphs + sampling, StepCost(tokens, before - after)
+        utilization = config.gpu_memory_utilization
+        return gpu_allowance(model_bytes, free, gpu.total_memory, utilization, step)
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        return self._gate.run(partial(self._step, chunks))
+
+    def _step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         ops.set_num_threads(self.num_threads)  # the pool is shared with any other model
         with self.device.lock:
             # A step that sampled nothing, or was interrupted, may still be reading its inputs.

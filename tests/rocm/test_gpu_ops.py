@@ -21,8 +21,10 @@ def test_results_stay_on_the_device_and_devices_do_not_mix():
         (x.cpu(), ops.pack_weight(weight)),
         (x, ops.pack_weight(weight.cpu())),
         (x, weight, tensor(np.ones(3)).cpu()),
+        (bf16(np.ones((0, 8))).cpu(), weight),
+        (bf16(np.ones((0, 8))), ops.pack_weight(weight.cpu())),
     ]:
-        with pytest.raises(ValueError, match="different devices"):
+        with pytest.raises(ValueError, match=r"devices: (cpu and rocm:0|rocm:0 and cpu)$"):
             ops.skinny_gemm(*arguments)
 
 

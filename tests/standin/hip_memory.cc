@@ -129,7 +129,11 @@ Error copy_rows(void* to, size_t to_pitch, const void* from, size_t from_pitch, 
   std::shared_ptr<std::vector<char>> staged;
   if (!queue->capture && !find_block(from)) {
     const char* source = static_cast<const char*>(from);
-    staged = std::make_shared<std::vector<char>>(source, source + from_bytes);
+    try {
+      staged = std::make_shared<std::vector<char>>(source, source + from_bytes);
+    } catch (const std::bad_alloc&) {
+      return kOutOfMemory;
+    }
     count_wait();
   }
   const Error error = submit(stream, [=] {

@@ -27,7 +27,7 @@ class Result:
     def as_json(self) -> dict[str, Any]:
         latencies = [phases["total"].seconds for phases in self.rounds]
         best, requests = min(latencies), self.workload.requests
-        phases = {}
+        device, phases = self.machine.device, {}
         for name in self.rounds[0]:
             phase = max((each[name] for each in self.rounds), key=lambda phase: phase.rate)
             limit = phase.limit(self.machine)
@@ -36,7 +36,8 @@ class Result:
             "version": FORMAT_VERSION,
             "model": self.model,
             "workload": self.workload.model_dump(),
-            "device": "rocm" if self.machine.device.is_gpu else "cpu",
+            "device": "rocm" if device.is_gpu else "cpu",
+            "gpu": str(device) if device.is_gpu else None,
             "isa": ops.isa(),
             "num_threads": ops.num_threads(),
             "peak_gflops": self.machine.flops / 1e9,

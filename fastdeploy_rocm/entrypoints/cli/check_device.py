@@ -27,7 +27,11 @@ def _run(arguments: argparse.Namespace) -> int:
     from fastdeploy_rocm.model_executor.ops import find_gpu
     from fastdeploy_rocm.model_executor.ops.check.report import check_device
 
-    if wrong := check_device(find_gpu(), arguments.shapes):
+    gpu = find_gpu()
+    advice = "" if set(arguments.shapes) == {"small"} else "; try --shapes small"
+    with gpu.explaining_shortage("these shapes", advice):
+        wrong = check_device(gpu, arguments.shapes)
+    if wrong:
         raise ValueError(f"{wrong} of the GPU's results disagree with the CPU's")
     print("\nEvery op agrees with the CPU.")
     return 0

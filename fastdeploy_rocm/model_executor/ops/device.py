@@ -14,7 +14,7 @@ import paddle
 from numpy.typing import DTypeLike, NDArray
 from paddle import Tensor
 
-from fastdeploy_rocm.host import free_memory
+from fastdeploy_rocm.host import format_bytes, free_memory
 
 from .graphs import CpuGraphSet, GpuGraphSet, GraphSet
 from .library import control, isa, num_threads, run_op
@@ -87,12 +87,23 @@ class _Facts(ctypes.Structure):
 
 _gpu_facts = control("gpu_facts", ctypes.c_char_p, ctypes.c_int, ctypes.POINTER(_Facts))
 _hip_fault = control("hip_fault", ctypes.c_char_p)
+_hip_device_count = control("hip_device_count", ctypes.c_int)
+
+
+def _require_no_capture() -> None:
+    """Opening and checking a GPU allocate and wait, which would break a graph's capture."""
+    if paddle.device.is_current_stream_capturing():
+        raise RuntimeError(
+            "a GPU is checked when it is first used, which cannot be done while a graph is being "
+            "captured: call the op once before capture_begin()"
+        )
 
 
 class Gpu(Device):
     is_gpu = True
 
     def __init__(self, index: int) -> None:
+        _require_no_capture()
         self.index = index
         facts = self._facts()
         self.name, self.arch = facts.name.decode(), facts.arch.decode()
@@ -100,7 +111,8 @@ class Gpu(Device):
         # Models share the device's stream, and a capture would take in another model's step.
         self.lock = threading.RLock()
         self._verified = self._under_test = False
-        super().__init__(paddle.CustomPlace("rocm", index))
+        with self.explaining_shortage("a first tensor"):
+            super().__init__(paddle.CustomPlace("rocm", index))
 
     def _facts(self) -> _Facts:
         facts = _Facts()
@@ -153,8 +165,9 @@ class Gpu(Device):
 
         with self.lock:
             if not self._verified and not self._under_test:
+                _require_no_capture()
                 try:
-                    with self.unverified():
+                    with self.unverified(), self.explaining_shortage("the GPU's self-check"):
                         quick_check(self)
                 except OSError as fault:
                     raise ValueError(
@@ -172,6 +185,21 @@ class Gpu(Device):
                 yield
             finally:
                 self._under_test = False
+
+    @contextmanager
+    def explaining_shortage(self, purpose: str, advice: str = "") -> Iterator[None]:
+        """Turns a MemoryError into a ValueError that says whose memory ran out."""
+        on_gpu, on_host = self.free_memory(), free_memory()
+        try:
+            yield
+        except MemoryError as error:
+            # Paddle's pool names its device; NumPy and the ops' host buffers name none.
+            if f"rocm:{self.index}" in str(error):
+                total = format_bytes(self.total_memory)
+                had = f"the GPU had {format_bytes(on_gpu)} free of {total}"
+            else:
+                had = f"the host had {format_bytes(on_host)} free"
+            raise ValueError(f"too little memory for {purpose}: {had}{advice}") from None
 
 
 _gpus: dict[int, Gpu] = {}
@@ -215,7 +243,7 @@ def find_gpu() -> Gpu:
                 return _gpu(other)
         return _gpu(first)
     if fault := _hip_fault():
-        cause = f"ROCm is not installed ({fault.decode()})"
+        cause = f"ROCm's runtime cannot be loaded ({fault.decode()})"
     elif "rocm" not in paddle.device.get_all_custom_device_type():
         cause = (
             "Paddle has not loaded the plugin; install fastdeploy_rocm again where ROCm's "
@@ -228,7 +256,7 @@ def find_gpu() -> Gpu:
 
 def open_device(name: str) -> Device:
     """The verified device for 'auto', 'cpu' or 'rocm'."""
-    if name == "cpu" or (name == "auto" and not _gpu_count()):
+    if name == "cpu" or (name == "auto" and not _gpu_count() and not _hip_device_count()):
         return cpu()
     try:
         gpu = find_gpu()

@@ -52,6 +52,14 @@ def _require_bf16_matrix(tensor: Tensor, name: str) -> None:
         raise ValueError(f"{name} must be a bfloat16 matrix, not {tensor.dtype} {tensor.shape}")
 
 
+def _require_one_device(first: Tensor, *others: Tensor | None) -> None:
+    """What an op checks, for a call that reaches none."""
+    for other in others:
+        if other is not None and device_of(other) is not device_of(first):
+            names = (str(each.place).removeprefix("Place(")[:-1] for each in (first, other))
+            raise ValueError(f"the inputs are on different devices: {' and '.join(names)}")
+
+
 def pack_weight(weight: Tensor) -> PackedWeight:
     """A copy of a bf16 [N, K] weight in the layout that `skinny_gemm` reads fastest."""
     _require_bf16_matrix(weight, "weight")
@@ -95,6 +103,7 @@ def skinny_gemm(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = 
     device = device_of(x)
     device.verify()
     if 0 in (m, n, k):
+        _require_one_device(x, weight.data if isinstance(weight, PackedWeight) else weight, bias)
         return device.fetch(bf16_tensor(np.zeros((m, n)) + (0 if bias is None else to_array(bias))))
     rows, x_stride = _storage_and_stride(x)
     packed = isinstance(weight, PackedWeight)

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -29,10 +31,12 @@ def _upper(value: object) -> object:
 
 
 def _from_json(value: object) -> object:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (json.JSONDecodeError, RecursionError):
-        raise ValueError('expected a JSON object, such as {"cudagraph_mode": "NONE"}') from None
+    if isinstance(value, str):
+        with suppress(json.JSONDecodeError, RecursionError):
+            value = None if value.strip().lower() == "none" else json.loads(value)
+    if not isinstance(value, dict | Settings | None):
+        raise ValueError('expected a JSON object, such as {"cudagraph_mode": "NONE"}')
+    return value
 
 
 class CompilationConfig(Settings):
@@ -114,8 +118,8 @@ class _SettingsLoader(yaml.SafeLoader):
         return settings
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """The `EngineConfig` keywords in a YAML file."""
+def read_settings(path: Path, known: Iterable[str] = EngineConfig.model_fields) -> dict[str, Any]:
+    """The keywords in a YAML file."""
     with path.open("rb") as file:
         content = file.read(MAX_YAML_BYTES + 1)
     try:
@@ -124,7 +128,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         settings = yaml.load(content, _SettingsLoader)
         if not isinstance(settings, dict | None):
             raise ValueError("expected lines of the form 'name: value'")
-        refuse_unknown(settings or {}, EngineConfig.model_fields)
+        refuse_unknown(settings or {}, known)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{path}{line}: {error.problem}") from None

@@ -34,13 +34,13 @@ class UnknownSettingError(FieldError, TypeError):
     """Bad input, and in a call also an unexpected keyword."""
 
 
-def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
+def refuse_unknown(names: Iterable[str], known: Iterable[str], noun: str = "setting") -> None:
     choices = list(known)
     for name in names:
         if name not in choices:
-            close = difflib.get_close_matches(name, choices, n=1, cutoff=0.7)
+            close = difflib.get_close_matches(name[:80], choices, n=1, cutoff=0.7)
             hint = f"; did you mean '{close[0]}'?" if close else ""
-            raise UnknownSettingError(name[:80], f"unknown setting {name[:80]!r}{hint}")
+            raise UnknownSettingError(name[:80], f"unknown {noun} {name[:80]!r}{hint}")
 
 
 @contextmanager

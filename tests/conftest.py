@@ -1,5 +1,8 @@
+import io
 import os
 import shutil
+import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +16,7 @@ if not ON_GPU:
 from tiny import DATA, TINY_MODELS, write_byte_tokenizer  # noqa: E402
 
 from fastdeploy_rocm import LLM  # noqa: E402
+from fastdeploy_rocm.entrypoints.cli.main import main  # noqa: E402
 from fastdeploy_rocm.model_executor import ops  # noqa: E402
 
 settings.register_profile(
@@ -62,3 +66,30 @@ def llama_copy(tiny, tmp_path):
 @pytest.fixture(scope="module")
 def llm(tiny):
     return LLM(tiny["tiny_granite_moe"], block_size=16)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tiny):
+    """Runs the command in this process, and returns its status, output and errors."""
+
+    def call(*words, stdin=b""):
+        words = [str(tiny["tiny_granite_moe"]) if word == "MODEL" else str(word) for word in words]
+        monkeypatch.setattr(sys, "argv", ["fastdeploy", *words])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        monkeypatch.setattr(signal, "signal", lambda *_: None)
+        try:
+            status = main()
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    from server.running import started
+
+    with started("--model", tiny["tiny_granite_moe"], "--block-size", "16") as running:
+        yield running
+    assert "failed" not in running.log

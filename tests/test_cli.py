@@ -1,5 +1,4 @@
 import fcntl
-import io
 import json
 import os
 import pty
@@ -16,7 +15,6 @@ import pytest
 from fastdeploy_rocm import SamplingParams
 from fastdeploy_rocm.config import EngineConfig, read_settings
 from fastdeploy_rocm.entrypoints.cli.flags import engine_settings
-from fastdeploy_rocm.entrypoints.cli.main import main
 from fastdeploy_rocm.entrypoints.cli.parser import build_parser
 
 FASTDEPLOY = str(Path(sys.executable).with_name("fastdeploy"))
@@ -27,24 +25,6 @@ def run(*command, **env):
     return subprocess.run(
         command, capture_output=True, env=os.environ | env, timeout=120, check=False
     )
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys, tiny):
-    """Runs the command in this process, and returns its status, output and errors."""
-
-    def call(*words, stdin=b""):
-        words = [str(tiny["tiny_granite_moe"]) if word == "MODEL" else str(word) for word in words]
-        monkeypatch.setattr(sys, "argv", ["fastdeploy", *words])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        monkeypatch.setattr(signal, "signal", lambda *_: None)
-        try:
-            status = main()
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return call
 
 
 def test_i1_the_installed_command_prints_the_answer_and_nothing_else(llm):
@@ -217,10 +197,3 @@ def test_bad_yaml(tmp_path, content, message):
     (tmp_path / "a.yaml").write_text(content)
     with pytest.raises(ValueError, match=rf"\A.*{message}.*\Z"):
         read_settings(tmp_path / "a.yaml")
-
-
-def test_the_presets_load():
-    presets = list((Path(__file__).parent.parent / "configs").glob("*.yaml"))
-    assert presets
-    for path in presets:
-        assert EngineConfig(**read_settings(path)).model

@@ -78,7 +78,7 @@ class Admission:
         thinking: Thinking | None = None,
         shown: Mapping[int, str] | None = None,
     ) -> Request:
-        """A `templated` prompt already holds its special tokens. The output shows those in `shown`."""
+        """A `templated` prompt holds its special tokens. The output shows those in `shown`."""
         text = prompt if isinstance(prompt, str) else None
         token_ids = self._encode(prompt, templated) if isinstance(prompt, str) else list(prompt)
         max_tokens = self._room(len(token_ids), params)

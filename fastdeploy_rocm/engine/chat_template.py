@@ -98,12 +98,18 @@ def template_source(text_or_file: str) -> str:
     return text_or_file
 
 
-def render_chat(source: str, messages: object, variables: dict[str, Any]) -> str:
+def plain_messages(messages: object) -> list[dict[str, Any]]:
+    """Checked, and with content parts joined."""
     with one_line_errors():
         conversation = _Conversation.model_validate({"messages": messages})
+    return conversation.model_dump(exclude_unset=True)["messages"]
+
+
+def render_chat(source: str, messages: object, variables: dict[str, Any]) -> str:
+    conversation = {"messages": plain_messages(messages)}
     template = compile_template(source)
     defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
     try:
-        return template.render(defaults | variables | conversation.model_dump(exclude_unset=True))
+        return template.render(defaults | variables | conversation)
     except Exception as error:  # a template is a program, and can raise anything
         raise ValueError(f"the chat template failed on this conversation: {error}") from None

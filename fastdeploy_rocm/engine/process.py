@@ -1,4 +1,4 @@
-"""The engine as a process of its own: `python -m` this module, with a socket's descriptor.
+"""The engine as a process of its own, whose first argument is a socket's descriptor.
 
 It listens on nothing, and exits when the other end of that socket closes, whatever it is doing.
 """
@@ -155,7 +155,7 @@ class _EngineProcess:
 
     def _send(self, **news: Any) -> None:
         scheduler = self._scheduler
-        state = {"admitted": [], "results": [], "faults": []} | news
+        state: dict[str, Any] = {"admitted": [], "results": [], "faults": []} | news
         self._channel.send(
             Progress(
                 running=scheduler.num_running,

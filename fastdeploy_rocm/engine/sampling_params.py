@@ -17,7 +17,7 @@ StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 MAX_BAD_WORDS = 1024
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, str | int) else value
 
 
@@ -55,10 +55,10 @@ class SamplingParams(Settings, _Distribution):
     seed: Integer | None = Field(default=None, ge=0, le=MAX_SEED)
     """Makes sampling repeatable. Default: random."""
 
-    stop: Annotated[list[StopString], Field(max_length=64), BeforeValidator(_as_list)] = []
+    stop: Annotated[list[StopString], Field(max_length=64), BeforeValidator(as_list)] = []
     """Strings that end the output, and are left out of its text."""
 
-    stop_token_ids: Annotated[list[Integer], Field(max_length=512), BeforeValidator(_as_list)] = []
+    stop_token_ids: Annotated[list[Integer], Field(max_length=512), BeforeValidator(as_list)] = []
     """Tokens that end the output, beside the model's end tokens."""
 
     min_tokens: Integer = Field(default=0, ge=0)
@@ -94,12 +94,12 @@ class SamplingParams(Settings, _Distribution):
     """Added to these tokens' logits before sampling."""
 
     bad_words: Annotated[
-        list[StopString], Field(max_length=MAX_BAD_WORDS), BeforeValidator(_as_list)
+        list[StopString], Field(max_length=MAX_BAD_WORDS), BeforeValidator(as_list)
     ] = []
     """Words that are never written, with or without a space before them."""
 
     bad_words_token_ids: Annotated[
-        list[Integer], Field(max_length=MAX_BAD_WORDS), BeforeValidator(_as_list)
+        list[Integer], Field(max_length=MAX_BAD_WORDS), BeforeValidator(as_list)
     ] = []
     """Tokens that are never written."""
 
@@ -123,7 +123,7 @@ class SamplingParams(Settings, _Distribution):
 
 
 class _EndTokens(BaseModel):
-    eos_token_id: Annotated[list[int], Field(max_length=256), BeforeValidator(_as_list)] = []
+    eos_token_id: Annotated[list[int], Field(max_length=256), BeforeValidator(as_list)] = []
 
 
 class GenerationConfig(_Distribution, _EndTokens):

@@ -2,20 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from fastdeploy_rocm.engine.chat_template import render_chat
 from fastdeploy_rocm.engine.rules import Thinking
 from fastdeploy_rocm.engine.tokenizer import Tokenizer
 from fastdeploy_rocm.validation import FieldError
 
-from .openai.parsers import ReasoningFormat
+from .openai.parsers import ReasoningFormat, ReasoningState
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
     text: str
-    reasoning: Literal["off", "may_open", "open"]
+    reasoning: ReasoningState
     thinking: Thinking | None
 
 
@@ -31,15 +31,19 @@ def choose_template(tokenizer: Tokenizer, given: str | None, has_tools: bool) ->
     return source
 
 
-def chat_prompt(
+def render(
     tokenizer: Tokenizer,
     template: str,
     messages: object,
     tools: Sequence[Mapping[str, Any]] | None,
     options: Mapping[str, Any],
-    reasoning: ReasoningFormat | None,
+) -> str:
+    return render_chat(template, messages, {**tokenizer.special_tokens, "tools": tools, **options})
+
+
+def chat_prompt(
+    tokenizer: Tokenizer, text: str, options: Mapping[str, Any], reasoning: ReasoningFormat | None
 ) -> ChatPrompt:
-    text = render_chat(template, messages, {**tokenizer.special_tokens, "tools": tools, **options})
     state = (
         reasoning.state(text, options.get("enable_thinking") is not False) if reasoning else "off"
     )

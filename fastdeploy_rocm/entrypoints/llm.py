@@ -19,7 +19,7 @@ from fastdeploy_rocm.engine.request import Request
 from fastdeploy_rocm.host import require_room_for_paddle
 
 from .arguments import Conversation, Params, Prompt, list_conversations, list_params, list_prompts
-from .frontend import ChatPrompt, chat_prompt, choose_template
+from .frontend import ChatPrompt, chat_prompt, choose_template, render
 from .openai.parsers import detect_reasoning_format
 
 Stream = Generator[RequestOutput, None, None]
@@ -127,7 +127,9 @@ class LLM:
             raise ValueError("chat_template_kwargs must be a dict")
         options, reasoning = chat_template_kwargs or {}, detect_reasoning_format(source)
         prompts = [
-            chat_prompt(tokenizer, source, each, tools, options, reasoning)
+            chat_prompt(
+                tokenizer, render(tokenizer, source, each, tools, options), options, reasoning
+            )
             for each in list_conversations(messages)
         ]
         return self._run(prompts, sampling_params, use_tqdm, stream)

@@ -1,8 +1,6 @@
-import io
 import json
 import math
 import os
-import signal
 import socket
 import statistics
 import subprocess
@@ -21,7 +19,6 @@ from fastdeploy_rocm.entrypoints.bench.serve_settings import Reporting, Traffic
 from fastdeploy_rocm.entrypoints.bench.traffic import Outcome, arrival_times
 from fastdeploy_rocm.entrypoints.bench.workloads import text_prompts
 from fastdeploy_rocm.entrypoints.cli import generate
-from fastdeploy_rocm.entrypoints.cli.main import main
 
 
 @pytest.fixture
@@ -38,23 +35,11 @@ def closed_url():
         yield f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
-@pytest.fixture
-def cli(monkeypatch, capsys, closed_url):
+@pytest.fixture(autouse=True)
+def _no_default_server_or_key(monkeypatch, closed_url):
     monkeypatch.setattr(generate, "DEFAULT_URL", closed_url + "/v1")
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
     for name in ("OPENAI_API_KEY", "FD_API_KEY"):
         monkeypatch.delenv(name, raising=False)
-
-    def call(*words, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["fastdeploy", *map(str, words)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        try:
-            status = main()
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return call
 
 
 @pytest.fixture

@@ -3,7 +3,9 @@
 import argparse
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
+
+from pydantic_core import PydanticUndefined
 
 from fastdeploy_rocm.config import EngineConfig, read_settings
 from fastdeploy_rocm.validation import Settings
@@ -17,11 +19,13 @@ def add_flags(
     for name in names or settings.model_fields:
         field = settings.model_fields[name]
         text = field.description or ""
-        if field.default is not None and not field.is_required() and "Default:" not in text:
+        if field.default not in (None, PydanticUndefined) and "Default:" not in text:
             text += f" Default: {field.default}."
         options: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
         if field.annotation is bool:
             options = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(field.annotation) is list:
+            options |= {"action": "append"}
         flag = "--" + name.replace("_", "-")
         group.add_argument(flag, default=argparse.SUPPRESS, help=text, **options)
 
@@ -50,6 +54,10 @@ def with_dashes(words: list[str]) -> list[str]:
 
     def respell(word: str) -> str:
         flag, equals, value = word.partition("=")
-        return flag.replace("_", "-") + equals + value if flag[2:].isidentifier() else word
+        return (
+            flag.replace("_", "-") + equals + value
+            if flag[2:].replace("-", "_").isidentifier()
+            else word
+        )
 
     return [respell(word) if word.startswith("--") else word for word in words]

@@ -14,6 +14,10 @@ def show(text: str) -> None:
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
+def notify(message: str) -> None:
+    print("fastdeploy:", message.translate(_CONTROLS), file=sys.stderr, flush=True)
+
+
 def report(error: BaseException) -> None:
     message = "too little memory" if isinstance(error, MemoryError) else str(error)
     print("fastdeploy: error:", " ".join(message.split()).translate(_CONTROLS), file=sys.stderr)

@@ -1,0 +1,91 @@
+"""`fastdeploy serve` and `fastdeploy run-batch`."""
+
+import argparse
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fastdeploy_rocm.config import EngineConfig, read_settings
+from fastdeploy_rocm.entrypoints.openai import peer_flags
+from fastdeploy_rocm.entrypoints.openai.settings import ReplyConfig, ServerConfig
+
+from .flags import add_engine_flags, add_flags
+from .terminal import notify
+
+_PEER_SETTINGS = [*peer_flags.NO_JOB, *peer_flags.MISSING]
+_Config = TypeVar("_Config", bound=ReplyConfig)
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    summary = "Serve a model over OpenAI's HTTP API."
+    serve = add_parser("serve", help=summary, description=summary)
+    serve.set_defaults(run=_serve)
+    add_flags(serve, "server", ServerConfig)
+
+    summary = "Answer a JSONL file in OpenAI's batch format."
+    batch = add_parser("run-batch", help=summary, description=summary)
+    batch.set_defaults(run=_run_batch)
+    batch.add_argument("-i", "--input-file", type=Path, required=True, metavar="FILE")
+    batch.add_argument("-o", "--output-file", type=Path, required=True, metavar="FILE")
+    add_flags(batch, "replies", ReplyConfig)
+
+    for parser in (serve, batch):
+        parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="The same as --model.")
+        add_engine_flags(parser)
+        for name in (name for name in _PEER_SETTINGS if name not in EngineConfig.model_fields):
+            flags = filter(None, ("--" + name.replace("_", "-"), peer_flags.SHORT_FLAGS.get(name)))
+            kind: dict[str, Any] = (
+                {"action": argparse.BooleanOptionalAction}
+                if name in peer_flags.SWITCHES
+                else {"nargs": "?", "const": True}
+            )
+            parser.add_argument(*flags, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **kind)
+
+
+def _settings(arguments: argparse.Namespace, own: type[_Config]) -> tuple[EngineConfig, _Config]:
+    # One file serves both commands.
+    known = [*EngineConfig.model_fields, *ServerConfig.model_fields, *_PEER_SETTINGS]
+    flags = {name: value for name, value in vars(arguments).items() if name in known}
+    if (
+        arguments.model_tag
+        and flags.setdefault("model", arguments.model_tag) != arguments.model_tag
+    ):
+        raise ValueError(f"two models are given: {arguments.model_tag!r} and {flags['model']!r}")
+    values = (read_settings(arguments.config, known) if arguments.config else {}) | flags
+    values = peer_flags.without_peer_settings(values, notify)
+    if "model" not in values:
+        raise ValueError("a model is required: a Hugging Face Hub name, or a folder")
+    if "api_key" not in values and (keys := os.environ.get("FD_API_KEY")):
+        values["api_key"] = keys.split(",")
+
+    def of(kind: Any) -> Any:
+        return kind(**{name: value for name, value in values.items() if name in kind.model_fields})
+
+    return of(EngineConfig), of(own)
+
+
+def _serve(arguments: argparse.Namespace) -> int:
+    engine, config = _settings(arguments, ServerConfig)
+    from fastdeploy_rocm.entrypoints.openai.server import serve
+
+    serve(engine, config, notify)
+    return 0
+
+
+def _run_batch(arguments: argparse.Namespace) -> int:
+    engine, options = _settings(arguments, ReplyConfig)
+    from fastdeploy_rocm.entrypoints.openai.batch import run_batch
+
+    target: Path = arguments.output_file
+    if target.is_dir() or not target.parent.is_dir():
+        raise ValueError(f"--output-file: {target} is a folder, or lies in none")
+    with arguments.input_file.open("rb") as source:
+        if target.is_file() and target.samefile(arguments.input_file):
+            raise ValueError("the output file is the input file")
+        total, failed = run_batch(engine, options, source, lambda: target.open("wb"))
+    notify(
+        f"{total - failed} of {total} lines answered"
+        + (f"; see the errors in {target}" if failed else "")
+    )
+    return 1 if failed else 0

@@ -1,0 +1,217 @@
+"""Starts the engine's process, and mirrors its sequences here, where their text is made."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import msgspec
+
+from fastdeploy_rocm.config import EngineConfig
+from fastdeploy_rocm.engine import messages
+from fastdeploy_rocm.engine.messages import Abort, Add, Failed, Heartbeat, Progress, Ready, Start
+from fastdeploy_rocm.engine.outputs import RequestOutput
+from fastdeploy_rocm.engine.request import Request
+from fastdeploy_rocm.validation import FieldError
+from fastdeploy_rocm.worker.step import ChunkResult
+
+from .errors import ApiError
+from .metrics import Metrics
+
+# After this long without a heartbeat, or within one step, the engine counts as stuck.
+SILENCE_SECONDS, STEP_SECONDS = 10, 300
+# The engine must import the package that we did, wherever it was started from.
+_BOOT = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_module('{}', run_name='__main__')"
+
+
+class Generation:
+    """One call's outputs, as they come."""
+
+    def __init__(self, unfinished: int) -> None:
+        self.ids: list[int] = []
+        self.arrival = time.monotonic()
+        self.started = asyncio.Event()
+        self._unfinished = unfinished
+        self._outputs: list[RequestOutput] = []
+        self._error: ApiError | None = None
+        self._news = asyncio.Event()
+
+    def add(self, output: RequestOutput) -> None:
+        self._outputs.append(output)
+        self._unfinished -= output.finished
+        self._news.set()
+
+    def fail(self, error: ApiError) -> None:
+        if self._unfinished:
+            self._error = self._error or error
+        self._news.set()
+        self.started.set()
+
+    async def __aiter__(self) -> AsyncIterator[list[RequestOutput]]:
+        """Each list holds all that has come since the last."""
+        while self._unfinished or self._outputs:
+            if self._outputs:
+                outputs, self._outputs = self._outputs, []
+                yield outputs
+            elif self._error:
+                raise self._error
+            else:
+                self._news.clear()
+                await self._news.wait()
+
+
+@dataclass(slots=True)
+class _Prompt:
+    generation: Generation
+    request: Request
+    first_id: int
+    started: float | None = None
+    first_token: float | None = None
+    last_tokens: dict[int, float] = field(default_factory=dict)
+    tokens: int = 0
+
+
+class EngineClient:
+    def __init__(self, config: EngineConfig, metrics: Metrics) -> None:
+        self._config, self._metrics = config, metrics
+        self._live: dict[int, _Prompt] = {}  # by the ids of unfinished completions
+        self._next_id = 0
+        self._healthy_until = 0.0
+        self._refusal: ApiError | None = ApiError(503, "the model is still loading")
+        self._ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            boot = _BOOT.format("fastdeploy_rocm.engine.process")
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", boot, str(theirs.fileno()), *sys.path],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+
+    @property
+    def is_healthy(self) -> bool:
+        return self._refusal is None and time.monotonic() < self._healthy_until
+
+    async def ready(self) -> Ready:
+        return await self._ready
+
+    async def run(self) -> None:
+        """Handles the engine's messages. Raises ValueError, with the cause, when it ends."""
+        reader, self._writer = await asyncio.open_unix_connection(sock=self._socket, limit=1 << 22)
+        self._send(Start(self._config.model_dump(exclude_unset=True)))
+        decode = msgspec.msgpack.Decoder(messages.FromEngine).decode
+        try:
+            while True:
+                (size,) = messages.LENGTH.unpack(await reader.readexactly(messages.LENGTH.size))
+                match decode(await reader.readexactly(size)):
+                    case Progress() as progress:
+                        self._advance(progress)
+                    case Heartbeat(seconds):
+                        self._healthy_until = time.monotonic() + (
+                            SILENCE_SECONDS if seconds < STEP_SECONDS else 0
+                        )
+                    case Ready() as ready:
+                        self._metrics.describe(self._config, ready.num_blocks)
+                        self._refusal, self._healthy_until = (
+                            None,
+                            time.monotonic() + SILENCE_SECONDS,
+                        )
+                        self._ready.set_result(ready)
+                    case Failed(message):
+                        raise ValueError(message)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            status = await asyncio.to_thread(self._process.wait)
+            cause = (
+                f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+            )
+            hint = ", perhaps for lack of memory" if status == -9 else ""
+            raise ValueError(f"the engine's process {cause}{hint}") from None
+        finally:
+            self.refuse_all("the engine has stopped")
+            self._writer.close()
+
+    def refuse_all(self, reason: str) -> None:
+        self._refusal = ApiError(503, reason)
+        for prompt in self._live.values():
+            prompt.generation.fail(ApiError(503, reason))
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    @contextmanager
+    def generate(self, requests: list[Request]) -> Iterator[Generation]:
+        """Leaving the block aborts what is unfinished."""
+        if self._refusal:
+            raise ApiError(503, str(self._refusal))
+        generation = Generation(len(requests))
+        try:
+            for request in requests:
+                prompt = _Prompt(generation, request, self._next_id)
+                self._next_id += request.job.n
+                generation.ids += range(prompt.first_id, self._next_id)
+                self._live |= dict.fromkeys(range(prompt.first_id, self._next_id), prompt)
+                self._send(Add(prompt.first_id, request.job))
+                self._metrics.accepted(request.job.max_tokens)
+            yield generation
+        finally:
+            if unfinished := [index for index in generation.ids if self._live.pop(index, None)]:
+                self._send(Abort(unfinished))
+
+    def _send(self, message: messages.ToEngine) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(messages.frame(message))
+
+    def _advance(self, progress: Progress) -> None:
+        now = time.monotonic()
+        self._metrics.progressed(progress)
+        for index, cached in progress.admitted:
+            if (prompt := self._live.get(index)) and index == prompt.first_id:
+                prompt.started, prompt.request.sequences[0].cached_tokens = now, cached
+                prompt.generation.started.set()
+                self._metrics.started(
+                    now - prompt.generation.arrival, len(prompt.request.job.token_ids), cached
+                )
+        for index, fault in progress.faults:
+            if (prompt := self._live.get(index)) and (
+                rules := prompt.request.sequences[index - prompt.first_id].rules
+            ):
+                rules.fault = fault
+        for index, result in progress.results:
+            if prompt := self._live.get(index):
+                try:
+                    self._accept(prompt, index, result, now)
+                except ValueError as error:
+                    status = 400 if isinstance(error, FieldError) else 500
+                    prompt.generation.fail(
+                        ApiError(status, str(error), getattr(error, "field", None))
+                    )
+                except Exception as error:  # one request's failure must not end the others
+                    prompt.generation.fail(ApiError.of(error))
+
+    def _accept(self, prompt: _Prompt, index: int, result: ChunkResult, now: float) -> None:
+        request, choice = prompt.request, index - prompt.first_id
+        request.sequences[choice].accept(result)
+        if result.token_id is None or not (output := request.read(choice)):
+            return
+        prompt.generation.add(output)
+        if output.outputs.finish_reason:
+            del self._live[index]
+            if request.sequences[choice].interruption:  # by a stop string
+                self._send(Abort([index]))
+
+        since_arrival, since_start = now - prompt.generation.arrival, now - (prompt.started or now)
+        last, prompt.last_tokens[choice] = prompt.last_tokens.get(choice), now
+        prompt.tokens += 1
+        self._metrics.token(None if last is None else now - last)
+        if prompt.first_token is None:
+            prompt.first_token = now
+            self._metrics.first_token(since_arrival, since_start)
+        if output.finished:
+            self._metrics.finished(
+                since_arrival, since_start, now - prompt.first_token, prompt.tokens
+            )

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import TINY_MODELS, bits
+from tiny import TINY_MODELS, bits, interrupt_after
 
 from fastdeploy_rocm import LLM, SamplingParams
 
@@ -90,14 +90,7 @@ def test_an_interrupted_call_harms_neither_the_cache_nor_an_open_stream(tiny, is
     llm = LLM(tiny["tiny_llama"], max_num_batched_tokens=200, block_size=16)
     stream = llm.generate(PROMPTS[3], PARAMS[3], stream=True)
     received = next(stream).outputs
-    passes = iter(range(after))
-
-    def interrupt(*_):
-        if next(passes, None) is None:
-            hook.remove()
-            raise KeyboardInterrupt
-
-    hook = llm.runner.model.layers[0].register_forward_post_hook(interrupt)
+    interrupt_after(llm, after)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(PROMPTS, PARAMS)
     for output in stream:

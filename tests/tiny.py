@@ -59,3 +59,15 @@ def score(llm, token_ids):
 def bits(output):
     """Everything in an output that must not depend on how it was computed."""
     return output.choices, output.prompt_logprobs
+
+
+def interrupt_after(llm, steps):
+    """Raises KeyboardInterrupt once, in the middle of the step that follows that many."""
+    passes = iter(range(steps))
+
+    def interrupt(*_):
+        if next(passes, None) is None:
+            hook.remove()
+            raise KeyboardInterrupt
+
+    hook = llm.runner.model.layers[0].register_forward_post_hook(interrupt)

@@ -5,6 +5,7 @@ import reprlib
 import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig
@@ -63,6 +64,7 @@ class Admission:
             cache_tokens,
         )
         self.grammars = files.grammars(vocab_size)
+        self._spellings = lru_cache(1)(self._spell)  # a call's prompts share them
 
     def require_tokenizer(self, purpose: str, field: str = "prompt") -> Tokenizer:
         if self.tokenizer is None:
@@ -116,23 +118,28 @@ class Admission:
         options = TextOptions(self.tokenizer, stop, params.include_stop_str_in_output, shown or {})
         return Request(index, text, job, job.sequences(self.grammars), options)
 
+    def _spell(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
+        spellings = (
+            tuple(
+                self.require_tokenizer("bad_words", "bad_words").encode(
+                    space + word.lstrip(), False
+                )
+            )
+            for word in words
+            for space in ("", " ")
+        )
+        return tuple(each for each in spellings if each and max(each) < self.vocab_size)
+
     def _rules(self, params: SamplingParams, thinking: Thinking | None) -> RuleSpec | None:
-        bad_words: list[tuple[int, ...]] = [(token,) for token in params.bad_words_token_ids]
-        for word in params.bad_words:
-            encode = self.require_tokenizer("bad_words", "bad_words").encode
-            spellings = [tuple(encode(space + word.lstrip(), False)) for space in ("", " ")]
-            bad_words += [each for each in spellings if each and max(each) < self.vocab_size]
+        bad_words = self._spellings(tuple(params.bad_words))
+        bad_words += tuple((token,) for token in params.bad_words_token_ids)
         grammar = grammar_source(params.guided_decoding) if params.guided_decoding else None
         if thinking and (grammar or params.reasoning_max_tokens is not None):
             self.grammars.vocabulary  # noqa: B018  (which the rules will need)
             thinking = replace(thinking, max_tokens=params.reasoning_max_tokens)
         else:
             thinking = None
-        return (
-            RuleSpec(grammar, tuple(bad_words), thinking)
-            if grammar or bad_words or thinking
-            else None
-        )
+        return RuleSpec(grammar, bad_words, thinking) if grammar or bad_words or thinking else None
 
     def _encode(self, text: str, templated: bool) -> list[int]:
         limit = max(MIN_CHARACTER_LIMIT, MAX_CHARACTERS_PER_TOKEN * self.max_model_len)

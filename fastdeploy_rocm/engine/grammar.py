@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from fastdeploy_rocm.validation import FieldError
@@ -106,6 +106,8 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, end_ids: list[int]) -> None:
         self._tokenizer, self.vocab_size, self.end_ids = tokenizer, vocab_size, end_ids
+        # Agents send the same schema again and again. Users of a matcher copy it first.
+        self.compile = lru_cache(32)(self._compile)
 
     @cached_property
     def vocabulary(self) -> "LLTokenizer":
@@ -118,7 +120,7 @@ class Grammars:
         except ValueError as error:
             raise _refusal(f"llguidance cannot use this tokenizer: {error}") from None
 
-    def compile(self, source: str) -> "LLMatcher":
+    def _compile(self, source: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(verbose_errors=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from .grammar import Grammars
@@ -25,6 +26,21 @@ class RuleSpec:
     grammar: str | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
     thinking: Thinking | None = None
+
+    @cached_property
+    def _endings(self) -> dict[int, dict[tuple[int, ...], int]]:
+        """The last tokens of the bad words, by the number of tokens before and by those tokens."""
+        found: dict[int, dict[tuple[int, ...], int]] = {}
+        for word in self.bad_words:
+            heads = found.setdefault(len(word) - 1, {})
+            heads[word[:-1]] = heads.get(word[:-1], 0) | 1 << word[-1]
+        return found
+
+    def banned_after(self, token_ids: Sequence[int]) -> int:
+        banned = 0
+        for length, heads in self._endings.items():
+            banned |= heads.get(tuple(token_ids[max(0, len(token_ids) - length) :]), 0)
+        return banned
 
 
 def _bits(token_ids: Iterable[int]) -> int:
@@ -68,7 +84,7 @@ class Rules:
         if self._forced:
             allowed = _bits(self._forced[:1])
         elif self._compiled is None:
-            allowed &= ~_bits(self._bad_endings(token_ids))
+            allowed &= ~self._spec.banned_after(token_ids)
         elif self._phase == "thinking":
             allowed &= ~_bits(self._grammars.end_ids)  # or the reply would stop with no answer
         else:
@@ -76,11 +92,6 @@ class Rules:
             if thinking and self._phase == "undecided":
                 allowed |= _bits(thinking.opener[:1])
         return None if allowed == everything else allowed.to_bytes(-(-size // 32) * 4, "little")
-
-    def _bad_endings(self, token_ids: Sequence[int]) -> Iterable[int]:
-        for *head, last in self._spec.bad_words:
-            if not head or list(token_ids[-len(head) :]) == head:
-                yield last
 
     def _grammar(self) -> "LLMatcher | None":
         if self._matcher is None and self._compiled is not None:

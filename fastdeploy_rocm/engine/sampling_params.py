@@ -94,7 +94,9 @@ class SamplingParams(Settings, _Distribution):
     """Added to these tokens' logits before sampling."""
 
     bad_words: Annotated[
-        list[StopString], Field(max_length=MAX_BAD_WORDS), BeforeValidator(as_list)
+        list[Annotated[str, Field(min_length=1, max_length=64)]],
+        Field(max_length=MAX_BAD_WORDS),
+        BeforeValidator(as_list),
     ] = []
     """Words that are never written, with or without a space before them."""
 

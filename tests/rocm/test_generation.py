@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from tiny import TINY_MODELS, bits, score
+from tiny import TINY_MODELS, bits, interrupt_after, score
 
 from fastdeploy_rocm import LLM, SamplingParams
 from fastdeploy_rocm.model_executor import ops
@@ -95,14 +95,7 @@ def test_two_models_on_two_threads(tiny):
 
 def test_an_interrupted_step_harms_no_later_one(tiny):
     llm = on_gpu(tiny["tiny_llama"], max_num_batched_tokens=100, block_size=16)
-    passes = iter(range(2))
-
-    def interrupt(*_):
-        if next(passes, None) is None:
-            hook.remove()
-            raise KeyboardInterrupt
-
-    hook = llm.runner.model.layers[0].register_forward_post_hook(interrupt)
+    interrupt_after(llm, 2)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(PROMPTS, PARAMS)
     run(llm, [3, 1])

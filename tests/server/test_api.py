@@ -63,6 +63,24 @@ def test_streamed_unstreamed_and_offline_agree_under_load(server, llm):
         assert [choice.message.content for choice in chat.choices] == streamed == expected
 
 
+def test_bias_and_bad_words(server):
+    def text(**fields):
+        body = {
+            "prompt": "x",
+            "max_tokens": 4,
+            "temperature": 0,
+            "logit_bias": {"65": 90, "66": 60, "67": 30},
+        }
+        return server.call(COMPLETIONS, body | fields)[1]["choices"][0]["text"]
+
+    assert (text(), text(bad_words=["AA"]), text(bad_words=["AAA", "xA"])) == (
+        "AAAA",
+        "ABAB",
+        "BAAB",
+    )
+    assert text(bad_words=["A"], bad_words_token_ids=[66]) == "CCCC"
+
+
 def test_batched_and_token_prompts(server):
     options = {"model": "any", "max_tokens": 5, "n": 2, "seed": 7}
     both = server.client.completions.create(prompt=["ab", "c"], **options)

@@ -93,8 +93,8 @@ def test_s10_the_key_guards_every_route_but_health(tiny):
         FD_API_KEY="sesame,other",
     ) as server:
         routes = server.call("/openapi.json", authorization="bearer other")[1]["paths"]
-        assert {CHAT, "/metrics", "/ping"} < routes.keys()
-        for path in {*routes, "/openapi.json", "/absent", "/health/"} - {"/health"}:
+        assert {CHAT, "/metrics"} < routes.keys()
+        for path in {*routes, "/openapi.json", "/ping", "/absent", "/health/"} - {"/health"}:
             for headers in ({}, {"authorization": "Bearer sesam"}, {"authorization": "Bearer é"}):
                 for method in ("GET", "POST", "OPTIONS"):
                     assert server.call(path, None, method, **headers)[0] == 401

@@ -1,6 +1,9 @@
 """What agents need, from a published model through the official client."""
 
 import json
+import shlex
+import sys
+from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
@@ -24,10 +27,31 @@ class Capital(BaseModel):
     is_in_europe: bool
 
 
+def readme_command(start):
+    lines = (Path(__file__).parents[2] / "README.md").read_text().splitlines()
+    return shlex.split(next(line for line in lines if line.startswith(start)))
+
+
 @pytest.fixture(scope="module")
-def chat():
-    with started(MODEL, "--num-threads", "2") as server:
-        yield server.client.chat.completions
+def served():
+    """The installed command, which does not see the source tree."""
+    program, *words = readme_command("fastdeploy serve")
+    with started(
+        "--num-threads", "2", command=(Path(sys.executable).with_name(program), *words)
+    ) as server:
+        yield server
+
+
+@pytest.fixture
+def chat(served):
+    return served.client.chat.completions
+
+
+def test_i2_the_readmes_commands_reach_a_completion(served):
+    _, url, _, body = readme_command("curl")
+    form = {"content-type": "application/x-www-form-urlencoded"}
+    status, reply = served.call(url[url.index("/") :], body.encode(), **form)
+    assert (status, reply["choices"][0]["finish_reason"]) == (200, "stop")
 
 
 def test_a_tool_call_round_trip(chat):

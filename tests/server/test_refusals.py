@@ -77,6 +77,7 @@ def test_fields(server, path, fields, param):
         (COMPLETIONS, {"prompt": ""}, "prompt"),
         (COMPLETIONS, {"prompt": ["a", [1]]}, "prompt"),
         (COMPLETIONS, {"prompt": ["a"] * 5, "n": 256}, "n"),
+        (COMPLETIONS, {"prompt": "x" * 999, "n": 99, "echo": True, "logprobs": 20}, "echo"),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
     ],
 )

@@ -96,8 +96,7 @@ def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
         return json_response(model_entry())
 
     @app.get(HEALTH, response_class=Response)
-    @app.get("/ping", response_class=Response)
-    @app.post("/ping", response_class=Response)
+    @app.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
     async def health() -> Response:
         return Response(status_code=200 if backend.is_healthy else 503)
 

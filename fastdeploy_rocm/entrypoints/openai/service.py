@@ -24,6 +24,7 @@ from .settings import ReplyConfig
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MAX_COMPLETIONS = 1024  # of all the prompts in one request
+MAX_ECHOED = 1 << 20
 
 _GUIDED = {
     "guided_json": "json",
@@ -168,6 +169,11 @@ class Service:
                 self._admission.request(index, prompt, params)
                 for index, prompt in enumerate(prompts)
             ]
+            echoed = params.n * sum(len(request.job.token_ids) for request in requests)
+            if body.echo and echoed * (1 + (body.logprobs or 0)) > MAX_ECHOED:
+                raise FieldError(
+                    "echo", f"echo may return at most {MAX_ECHOED} tokens and alternatives"
+                )
             echoes = [
                 each
                 if isinstance(each, str)

@@ -78,7 +78,10 @@ def _translate(params: GuidedDecodingParams) -> str:
     if params.choice is not None:
         if not params.choice:
             raise ValueError("there is nothing to choose from")
-        return grammar_from("choice", json.dumps(params.choice))
+        # One terminal, which costs the parser the same however many choices there are.
+        return grammar_from(
+            "lark", "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, params.choice))
+        )
     if params.grammar is not None:
         return grammar_from("grammar", params.grammar)
     if params.structural_tag is not None:
@@ -87,9 +90,16 @@ def _translate(params: GuidedDecodingParams) -> str:
     return LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=_JSON_OPTIONS)
 
 
+def explain(cause: object) -> str:
+    """llguidance's message, in terms that mean something to a client."""
+    text = " ".join(str(cause).replace("<non-verbose/>", "").split())
+    if "coerce_one_of" in text:
+        return "the branches of a oneOf may overlap; use anyOf"
+    return "it admits no text" if text.startswith("NoExtension") else text[:400]
+
+
 def _refusal(cause: object) -> FieldError:
-    reason = " ".join(str(cause).split())[:400]
-    return FieldError("guided_decoding", f"the output cannot be constrained so: {reason}")
+    return FieldError("guided_decoding", f"the output cannot be constrained so: {explain(cause)}")
 
 
 def grammar_source(params: GuidedDecodingParams) -> str:
@@ -123,7 +133,8 @@ class Grammars:
     def _compile(self, source: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)
+        # Enough for a thousand optional properties. A mask's time grows with the square of that.
+        limits = LLParserLimits(max_items_in_row=5000, verbose_errors=False)
         matcher = LLMatcher(self.vocabulary, source, log_level=0, limits=limits)
         # A grammar that admits nothing shows only at its first mask.
         matcher.compute_bitmask()

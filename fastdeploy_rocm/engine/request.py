@@ -26,7 +26,7 @@ class TextOptions:
 def _logprobs(scores: Scores, tokenizer: Tokenizer | None) -> TokenLogprobs:
     ranks = [scores.rank, *range(1, len(scores.token_ids))]
     return {
-        token: Logprob(logprob, rank, tokenizer.decode([token], False) if tokenizer else None)
+        token: Logprob(logprob, rank, tokenizer.text_of(token) if tokenizer else None)
         for token, logprob, rank in zip(scores.token_ids, scores.logprobs, ranks, strict=True)
     }
 

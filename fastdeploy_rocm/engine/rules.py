@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
-from .grammar import Grammars
+from .grammar import Grammars, explain
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -103,7 +103,7 @@ class Rules:
         assert matcher is not None
         allowed = int.from_bytes(matcher.compute_bitmask(), "little")
         if matcher.is_error():
-            self.fault = f"the grammar cannot be followed further: {matcher.get_error()[:200]}"
+            self.fault = f"the grammar cannot be followed further: {explain(matcher.get_error())}"
             return 0
         return allowed & ((1 << self._grammars.vocab_size) - 1)
 

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer.json, with the special tokens and chat templates beside it."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import tokenizers
@@ -35,6 +36,8 @@ class Tokenizer:
         self.chat_templates = _chat_templates(checkpoint)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        backend = self._backend
+        self.text_of = cache(lambda token: backend.decode([token], False))
 
     @property
     def eos_id(self) -> int | None:

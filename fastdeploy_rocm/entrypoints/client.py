@@ -79,7 +79,12 @@ class Client:
 
     def __init__(self, api_key: str | None = None) -> None:
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-        key = api_key or os.environ.get("OPENAI_API_KEY") or os.environ.get("FD_API_KEY") or ""
+        key = (
+            api_key
+            or os.environ.get("OPENAI_API_KEY")
+            or os.environ.get("FD_API_KEY", "").split(",")[0]
+            or ""
+        )
         if key := key.strip():
             if not key.isprintable():
                 raise ValueError("the API key holds a control character")

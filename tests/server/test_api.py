@@ -217,6 +217,8 @@ def test_s9_constrained_replies_are_valid(server, llm, seed):
     assert ask(response_format={"type": "json_object"}, logit_bias={"125": 100}) == "{}"
     assert re.fullmatch(r"[0-9]{3}-é", ask(guided_regex=r"[0-9]{3}-é"))
     assert ask(guided_choice=['a\n"', "🙂"]) in ('a\n"', "🙂")
+    assert ask(guided_choice=[f"c{number}" for number in range(5000)]).startswith("c")
+    assert ask(guided_choice=["", "x"]) in ("", "x")
     assert ask(guided_grammar='root ::= "x" ("y" | "z")') in ("xy", "xz")
     tag = {"triggers": ["@"], "structures": [{"begin": "@f", "schema": {"const": 1}, "end": ";"}]}
     body = {"prompt": "x", "structural_tag": tag, "logit_bias": {"64": 100}, "max_tokens": 8}

@@ -152,6 +152,13 @@ def test_bodies(server, data):
     assert_refused(server.call(COMPLETIONS, data), None)
 
 
+def test_a_grammar_that_fails_midway_names_its_field(server):
+    wide = {"properties": {f"k{number}": {} for number in range(3000)}, "type": "object"}
+    assert_refused(
+        server.call(CHAT, {"messages": HELLO, "guided_json": wide, "max_tokens": 9}), "guided_json"
+    )
+
+
 def test_a_byte_order_mark_and_nulls_change_nothing(server):
     body = BODIES[CHAT] | {"seed": 0}
     padded = codecs.BOM_UTF8 + json.dumps(dict.fromkeys(ChatBody.model_fields) | body).encode()

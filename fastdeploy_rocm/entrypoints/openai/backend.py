@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig
@@ -65,12 +65,17 @@ class Backend:
             self.engine.close()
 
     async def whole(self, reply: Reply) -> Object:
-        with self.engine.generate(reply.requests) as generation:
+        with self.engine.generate(reply.requests, reply.constraint_field) as generation:
             return await collect(reply, generation)
+
+
+async def off_loop_if(is_bulky: bool, work: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Long work goes to a thread, so that streams and health checks go on meanwhile."""
+    return await asyncio.to_thread(work, *arguments) if is_bulky else work(*arguments)
 
 
 async def collect(reply: Reply, generation: Generation) -> Object:
     async for outputs in generation:
         for output in outputs:
-            reply.add(output)
+            await off_loop_if(reply.is_bulky, reply.add, output)
     return reply.whole()

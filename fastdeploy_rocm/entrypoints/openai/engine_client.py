@@ -31,7 +31,8 @@ _BOOT = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_module('{}', r
 class Generation:
     """One call's outputs, as they come."""
 
-    def __init__(self, unfinished: int) -> None:
+    def __init__(self, unfinished: int, constraint_field: str) -> None:
+        self.constraint_field = constraint_field
         self.ids: list[int] = []
         self.arrival = time.monotonic()
         self.started = asyncio.Event()
@@ -90,6 +91,7 @@ class EngineClient:
                 [sys.executable, "-c", boot, str(theirs.fileno()), *sys.path],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
+                start_new_session=True,  # a terminal's Ctrl-C is for us alone
             )
 
     @property
@@ -144,11 +146,11 @@ class EngineClient:
         self._process.wait()
 
     @contextmanager
-    def generate(self, requests: list[Request]) -> Iterator[Generation]:
+    def generate(self, requests: list[Request], constraint_field: str) -> Iterator[Generation]:
         """Leaving the block aborts what is unfinished."""
         if self._refusal:
             raise ApiError(503, str(self._refusal))
-        generation = Generation(len(requests))
+        generation = Generation(len(requests), constraint_field)
         try:
             for request in requests:
                 prompt = _Prompt(generation, request, self._next_id)
@@ -185,11 +187,12 @@ class EngineClient:
             if prompt := self._live.get(index):
                 try:
                     self._accept(prompt, index, result, now)
-                except ValueError as error:
-                    status = 400 if isinstance(error, FieldError) else 500
+                except FieldError as error:
                     prompt.generation.fail(
-                        ApiError(status, str(error), getattr(error, "field", None))
+                        ApiError(400, str(error), prompt.generation.constraint_field)
                     )
+                except ValueError as error:
+                    prompt.generation.fail(ApiError(500, str(error)))
                 except Exception as error:  # one request's failure must not end the others
                     prompt.generation.fail(ApiError.of(error))
 

@@ -7,7 +7,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from .backend import Backend, collect
+from .backend import Backend, collect, off_loop_if
 from .engine_client import Generation
 from .errors import ApiError
 from .protocol import Object, parse_json
@@ -111,7 +111,7 @@ class Exchange(Response):
         service = backend.service
         reply = await asyncio.to_thread(lambda: service.prepare(self._path, parse_json(data)))
         self._hold(len(reply.requests) * reply.body.n)
-        with backend.engine.generate(reply.requests) as generation:
+        with backend.engine.generate(reply.requests, reply.constraint_field) as generation:
             if patience >= 0:
                 try:
                     await asyncio.wait_for(generation.started.wait(), patience)
@@ -130,7 +130,8 @@ class Exchange(Response):
     async def _stream(reply: Reply, generation: Generation, send: Send) -> list[Object]:
         try:
             async for outputs in generation:
-                body = _events(chunk for output in outputs for chunk in reply.chunks(output))
+                chunks = (chunk for output in outputs for chunk in reply.chunks(output))
+                body = await off_loop_if(reply.is_bulky or len(outputs) > 256, _events, chunks)
                 await send({"type": "http.response.body", "body": body, "more_body": True})
         except Exception as error:
             return [ApiError.of(error).body()]

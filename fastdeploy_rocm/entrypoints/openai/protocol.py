@@ -1,6 +1,7 @@
 """The requests: OpenAI's fields and FastDeploy's. A null field is an absent one."""
 
 import codecs
+import re
 from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -12,6 +13,9 @@ from fastdeploy_rocm.validation import FieldError, one_line_errors, refuse_unkno
 MAX_NESTING = 64
 MAX_PROMPTS = 1024
 MAX_TOOLS = 512
+MAX_MESSAGES = 16384
+
+_LONE_SURROGATE = re.compile(rb"\\ud[89ab]..(?!\\ud[c-f])", re.IGNORECASE)
 
 Object = dict[str, Any]
 
@@ -129,7 +133,7 @@ class ChatBody(Body):
     prompt_field: ClassVar[str] = "messages"
     merged_field: ClassVar[str] = "metadata"
 
-    messages: list[Message] = []
+    messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES)] = []
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
@@ -147,6 +151,7 @@ class ChatBody(Body):
     prompt_token_ids: list[int] | None = None
     chat_template: str | None = None
     chat_template_kwargs: Object = {}
+    add_generation_prompt: bool | None = None
     disable_chat_template: bool = False
     reasoning_max_tokens: int | None = None
 
@@ -176,7 +181,8 @@ def parse_json(data: bytes) -> Any:
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
-        raise FieldError("", f"the body is not valid JSON: {error}") from None
+        cause = "it holds half of a surrogate pair" if _LONE_SURROGATE.search(data) else error
+        raise FieldError("", f"the body is not valid JSON: {cause}") from None
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = (

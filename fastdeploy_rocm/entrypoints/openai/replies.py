@@ -66,6 +66,8 @@ class Reply(ABC):
     prefix: str
     chunk_object: str
     whole_object: str
+    constraint_field = ""  # the one that asked for a grammar
+    is_bulky = False  # one output may bring a whole prompt's scores
 
     def __init__(
         self, body: Body, model: str, requests: list[Request], token_bytes: TokenBytes
@@ -164,6 +166,7 @@ class CompletionReply(Reply):
     ) -> None:
         super().__init__(body, model, requests, token_bytes)
         self._echoes = echoes
+        self.is_bulky = body.echo and body.logprobs is not None
         self._offsets: dict[int, int] = {}
 
     def _piece(self, index: int, output: RequestOutput, is_first: bool) -> Object:

@@ -116,7 +116,7 @@ class Service:
         with suppress(ValueError):
             return self._admission.grammars.vocabulary.decode_bytes([token])
         tokenizer = self._admission.tokenizer
-        return (tokenizer.decode([token], False) if tokenizer else f"token_id:{token}").encode()
+        return (tokenizer.text_of(token) if tokenizer else f"token_id:{token}").encode()
 
     def check_model(self, name: str | None) -> None:
         if self._options.served_model_name and name not in (None, self.model_name):
@@ -129,7 +129,16 @@ class Service:
         self.check_model(body.model)
         if body.best_of not in (None, body.n):
             raise FieldError("best_of", "best_of must equal n")
-        return self._chat(body) if isinstance(body, ChatBody) else self._complete(body)
+        constraint = (_forced_calls(body) if isinstance(body, ChatBody) else None) or _constraint(
+            body
+        )
+        reply = (
+            self._chat(body, constraint)
+            if isinstance(body, ChatBody)
+            else self._complete(body, constraint)
+        )
+        reply.constraint_field = constraint[0] if constraint else ""
+        return reply
 
     def _params(self, body: Body, constraint: _Constraint | None, **own: Any) -> SamplingParams:
         if (own["logprobs"] or 0) > self._options.max_logprobs:
@@ -145,12 +154,11 @@ class Service:
             **shared | own, seed=seed, guided_decoding=constraint and constraint[1]
         )
 
-    def _complete(self, body: CompletionBody) -> CompletionReply:
+    def _complete(self, body: CompletionBody, constraint: _Constraint | None) -> CompletionReply:
         given = body.prompt if body.prompt_token_ids is None else body.prompt_token_ids
         field = "prompt" if body.prompt_token_ids is None else "prompt_token_ids"
         is_one = isinstance(given, str) or not given or isinstance(given[0], int)
         prompts: list[Any] = [given] if is_one else list(given)
-        constraint = _constraint(body)
         with _naming(
             {"prompt": field, "guided_decoding": constraint[0] if constraint else ""}, field
         ):
@@ -182,13 +190,11 @@ class Service:
             ]
         return CompletionReply(body, self.model_name, requests, self._token_bytes, echoes)
 
-    def _chat(self, body: ChatBody) -> ChatReply:
+    def _chat(self, body: ChatBody, constraint: _Constraint | None) -> ChatReply:
         if body.chat_template and not self._options.trust_request_chat_template:
             raise FieldError("chat_template", "chat_template needs --trust-request-chat-template")
         if body.top_logprobs and not body.logprobs:
             raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true")
-        forced = _forced_calls(body)
-        constraint = forced or _constraint(body)
         has_own_limit = body.max_completion_tokens is not None
         names = {
             "prompt": "messages" if body.prompt_token_ids is None else "prompt_token_ids",
@@ -204,7 +210,7 @@ class Service:
                 logprobs=(body.top_logprobs or 0) if body.logprobs else None,
                 reasoning_max_tokens=body.reasoning_max_tokens,
             )
-            return self._converse(body, params, is_forced=forced is not None)
+            return self._converse(body, params, is_forced=names["guided_decoding"] == "tools")
 
     def _converse(self, body: ChatBody, params: SamplingParams, is_forced: bool) -> ChatReply:
         tokenizer, options = self._admission.require_tokenizer("chat"), self._options
@@ -232,7 +238,9 @@ class Service:
                     "'required' and named functions work without one",
                 )
 
-        variables = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+        variables = body.model_dump(
+            include={"reasoning_effort", "add_generation_prompt"}, exclude_none=True
+        )
         variables |= body.chat_template_kwargs
         if body.prompt_token_ids is not None:
             text = tokenizer.decode(

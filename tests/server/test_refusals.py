@@ -39,6 +39,7 @@ def assert_refused(reply, param, status=400):
         ({"max_tokens": True}, "max_tokens"),
         ({"min_tokens": 3}, "min_tokens"),
         ({"n": 257}, "n"),
+        ({"n": 1.5}, "n"),
         ({"best_of": 2}, "best_of"),
         ({"seed": 2**64}, "seed"),
         ({"stop": 5}, "stop"),
@@ -159,9 +160,12 @@ def test_a_grammar_that_fails_midway_names_its_field(server):
     )
 
 
-def test_a_byte_order_mark_and_nulls_change_nothing(server):
+def test_a_byte_order_mark_nulls_and_decimal_points_change_nothing(server):
     body = BODIES[CHAT] | {"seed": 0}
-    padded = codecs.BOM_UTF8 + json.dumps(dict.fromkeys(ChatBody.model_fields) | body).encode()
+    padded = (
+        codecs.BOM_UTF8
+        + json.dumps(dict.fromkeys(ChatBody.model_fields) | body | {"max_tokens": 2.0}).encode()
+    )
     assert server.call(CHAT, padded)[1]["choices"] == server.call(CHAT, body)[1]["choices"]
 
 

@@ -25,7 +25,10 @@ from .metrics import Metrics
 # After this long without a heartbeat, or within one step, the engine counts as stuck.
 SILENCE_SECONDS, STEP_SECONDS = 10, 300
 # The engine must import the package that we did, wherever it was started from.
-_BOOT = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_module('{}', run_name='__main__')"
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[2:]; import runpy; "
+    "runpy.run_module('fastdeploy_rocm.engine.process', run_name='__main__')"
+)
 
 
 class Generation:
@@ -86,9 +89,8 @@ class EngineClient:
         self._ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
         self._socket, theirs = socket.socketpair()
         with theirs:
-            boot = _BOOT.format("fastdeploy_rocm.engine.process")
             self._process = subprocess.Popen(
-                [sys.executable, "-c", boot, str(theirs.fileno()), *sys.path],
+                [sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # a terminal's Ctrl-C is for us alone

@@ -214,6 +214,12 @@ def validate(kind: type[_Body], value: Any) -> _Body:
             for name, each in more.items()
             if name in kind.model_fields and not isinstance(each, str)
         } | values
+    # JSON does not tell 3.0 from 3, and tables are often exported so.
+    values |= {
+        name: int(each)
+        for name, each in values.items()
+        if type(each) is float and each.is_integer()
+    }
     refuse_unknown(values, kind.model_fields, "field")
     try:
         with one_line_errors():

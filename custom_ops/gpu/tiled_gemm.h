@@ -24,6 +24,9 @@ struct TiledGemm : Product {
   static constexpr int kSums = kDown * kAcross;
   static constexpr bool kTotalInShared = kSums * kLaneRows * kLaneColumns > 64;
 
+  // Radeon's eight waves cover for each other's waits, and have no registers to read ahead with.
+  static constexpr bool kReadsAhead = kWaves < 8;
+
   struct Stage {
     Vector left[kRowTiles][kTileVectors], right[kTiledPanels][kTileVectors];
   };
@@ -133,10 +136,14 @@ struct TiledGemm : Product {
     const auto right_tile = [&](int j) {
       return read(shared.stages[stage].right[right + j], true);
     };
-    open_stage();
-    Fragment next = left_tile(0), weights[kAcross];
-    FD_UNROLL
-    for (int j = 0; j < kAcross; ++j) weights[j] = right_tile(j);
+    Fragment next, weights[kAcross];
+    const auto read_first = [&] {
+      open_stage();
+      next = left_tile(0);
+      FD_UNROLL
+      for (int j = 0; j < kAcross; ++j) weights[j] = right_tile(j);
+    };
+    if (kReadsAhead) read_first();
 
     Sums sums[kDown][kAcross] = {};
     Sums totals[kSums] = {};
@@ -154,19 +161,20 @@ struct TiledGemm : Product {
     for (bool first = true;; first = false) {
       FD_ROLLED
       for (const int stop = least(end, tile + segment_tiles); tile < stop;) {
+        if (!kReadsAhead) read_first();
         // Each fragment is read while those before it are multiplied, across the barrier too.
         FD_UNROLL
         for (int i = 0; i < kDown; ++i) {
           const Fragment left = next;
           if (i == kDown - 1) {
             ++tile, stage = stage + 1 == kTiledStages ? 0 : stage + 1;
-            open_stage();
+            if (kReadsAhead) open_stage();
           }
-          next = left_tile((i + 1) % kDown);
+          if (kReadsAhead || i < kDown - 1) next = left_tile((i + 1) % kDown);
           FD_UNROLL
           for (int j = 0; j < kAcross; ++j) {
             multiply(sums[i][j], left, weights[j]);
-            if (i == kDown - 1) weights[j] = right_tile(j);
+            if (kReadsAhead && i == kDown - 1) weights[j] = right_tile(j);
           }
         }
       }

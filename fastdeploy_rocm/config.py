@@ -33,7 +33,7 @@ def _upper(value: object) -> object:
 def _from_json(value: object) -> object:
     if isinstance(value, str):
         with suppress(json.JSONDecodeError, RecursionError):
-            value = None if value.strip().lower() == "none" else json.loads(value)
+            value = json.loads(value)
     if not isinstance(value, dict | Settings | None):
         raise ValueError('expected a JSON object, such as {"cudagraph_mode": "NONE"}')
     return value

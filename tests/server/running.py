@@ -50,7 +50,9 @@ class Server:
 
     @property
     def engine(self):
-        (child,) = wait_until(psutil.Process(self.process.pid).children)
+        # Not before it has its own command line: until then its parent waits for it.
+        children = psutil.Process(self.process.pid).children
+        (child,) = wait_until(lambda: [each for each in children() if "-c" in each.cmdline()])
         return child
 
     def finish(self):

@@ -205,7 +205,7 @@ def small(tiny):
     limits = (
         "--num-gpu-blocks-override 8 --max-model-len 512 --max-concurrency 3 --max-body-bytes 5000"
     )
-    more = "--served-model-name m --max-num-seqs 1 --max-waiting-time 0.2"
+    more = "--served-model-name m --max-num-seqs 1 --max-waiting-time 3"
     with started(tiny["tiny_llama"], *limits.split(), *more.split()) as server:
         yield server
 

@@ -11,7 +11,7 @@ from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.engine.sampling_params import SamplingParams
 
 from .flags import add_engine_flags, add_flags, engine_settings, given
-from .terminal import read_prompts, report, show
+from .terminal import notify, read_prompts, report, show
 
 DEFAULT_URL = "http://localhost:8000/v1"
 SAMPLING_FLAGS = (
@@ -210,5 +210,5 @@ def _turn(model: _Local | _Remote, prompt: Prompt, params: SamplingParams) -> st
         answer.end(complete)
     as_asked = params.max_tokens is not None and answer.tokens in (None, params.max_tokens)
     if answer.finish_reason == "length" and not as_asked:
-        print(f"fastdeploy: the answer ends here because {model.length_limit}", file=sys.stderr)
+        notify(f"the answer ends here because {model.length_limit}")
     return answer.text

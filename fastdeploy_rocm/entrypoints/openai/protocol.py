@@ -155,6 +155,10 @@ class ChatBody(Body):
     disable_chat_template: bool = False
     reasoning_max_tokens: int | None = None
 
+    @property
+    def forces_calls(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
 
 class CompletionBody(Body):
     prompt_field: ClassVar[str] = "prompt"

@@ -58,6 +58,8 @@ def _naming(fields: Mapping[str, str], otherwise: str) -> Iterator[None]:
 
 
 def _constraint(body: Body) -> _Constraint | None:
+    if isinstance(body, ChatBody) and body.forces_calls:
+        return _forced_calls(body)
     found = [
         (name, GuidedDecodingParams(**{own: value}))
         for name, own in _GUIDED.items()
@@ -74,9 +76,7 @@ def _constraint(body: Body) -> _Constraint | None:
     return found[0] if found else None
 
 
-def _forced_calls(body: ChatBody) -> _Constraint | None:
-    if body.tool_choice in ("auto", "none"):
-        return None
+def _forced_calls(body: ChatBody) -> _Constraint:
     named = body.tool_choice.function.name if isinstance(body.tool_choice, Tool) else None
     functions = [tool.function for tool in body.tools if named in (None, tool.function.name)]
     if not functions:
@@ -129,9 +129,7 @@ class Service:
         self.check_model(body.model)
         if body.best_of not in (None, body.n):
             raise FieldError("best_of", "best_of must equal n")
-        constraint = (_forced_calls(body) if isinstance(body, ChatBody) else None) or _constraint(
-            body
-        )
+        constraint = _constraint(body)
         reply = (
             self._chat(body, constraint)
             if isinstance(body, ChatBody)
@@ -210,9 +208,9 @@ class Service:
                 logprobs=(body.top_logprobs or 0) if body.logprobs else None,
                 reasoning_max_tokens=body.reasoning_max_tokens,
             )
-            return self._converse(body, params, is_forced=names["guided_decoding"] == "tools")
+            return self._converse(body, params)
 
-    def _converse(self, body: ChatBody, params: SamplingParams, is_forced: bool) -> ChatReply:
+    def _converse(self, body: ChatBody, params: SamplingParams) -> ChatReply:
         tokenizer, options = self._admission.require_tokenizer("chat"), self._options
         is_raw = body.prompt_token_ids is not None or body.disable_chat_template
         given = body.chat_template or self._template
@@ -226,7 +224,7 @@ class Service:
             parsers.REASONING_FORMATS,
             parsers.detect_reasoning_format(template),
         )
-        calls = parsers.FORCED_CALLS if is_forced else None
+        calls = parsers.FORCED_CALLS if body.forces_calls else None
         if body.tools and body.tool_choice == "auto" and not params.guided_decoding:
             calls = _pick(
                 options.tool_call_parser, parsers.TOOL_FORMATS, parsers.detect_tool_format(template)

@@ -47,6 +47,12 @@ struct EmbeddingArgs {
   float* out;          // [tokens, hidden]
   int64_t tokens, vocab, hidden;
   float scale;
+  // If not negative, the table is the part from this id on, and other ids give zeros.
+  int64_t first_id = -1;
+
+  constexpr int64_t row_of(int64_t token) const {
+    return ids[token] - (first_id < 0 ? 0 : first_id);
+  }
 };
 
 struct NormArgs {
@@ -91,14 +97,27 @@ struct ExpertFfnArgs {
   Bf16* out;              // [tokens, top_k, hidden]
   int64_t* experts_read;  // grows by the number of routed experts whose weights were needed
   int64_t tokens, top_k, experts, hidden, width;
+  // If positive, about one pick in this many has an expert here, and the others' rows stay
+  // unwritten.
+  int64_t sparsity = 0;
 };
 
 struct CombineArgs {
-  const Bf16* rows;      // [tokens, top_k, hidden]
+  const Bf16* rows;      // [row_count, hidden]
   const int64_t* ids;    // [tokens, top_k]
   const float* weights;  // [tokens, top_k]
   Bf16* out;             // [tokens, hidden]
   int64_t tokens, top_k, hidden;
+  // Rows come in parts of part_rows, one for each run of part_ids ids. Within a part a pick's row
+  // is its index, unless parts have one row.
+  int part_ids = INT32_MAX, part_rows = INT32_MAX, row_count = INT32_MAX;
+
+  // Negative for no expert.
+  constexpr int64_t row_of(int64_t pick) const {
+    const int id = ids[pick];
+    const int64_t row = int64_t{id / part_ids} * part_rows + (part_rows > 1 ? pick : 0);
+    return id >= 0 && row < row_count ? row : -1;
+  }
 };
 
 struct RotaryTableArgs {
@@ -187,6 +206,17 @@ struct ReadArgs {
   int streams;    // read side by side: 1, 2, 4 or 8
 };
 
+// In exchange.h and fp8.h.
+struct PostTokensArgs;
+struct PostPicksArgs;
+struct FlagArgs;
+struct CollectArgs;
+struct PlacePicksArgs;
+struct SumPartsArgs;
+struct JoinColumnsArgs;
+struct QuantizeArgs;
+struct DequantizeArgs;
+
 // Where GPU kernels are queued. CPU kernels ignore it, and have finished when they return.
 struct Queue {
   void* stream = nullptr;
@@ -219,6 +249,15 @@ struct Kernels {
   Kernel<LogprobsArgs> logprobs;
   Kernel<SpinArgs> spin_arithmetic;
   Kernel<ReadArgs> read_memory;
+  Kernel<PostTokensArgs> post_tokens;
+  Kernel<PostPicksArgs> post_picks;
+  Kernel<FlagArgs> raise_flags, await_flags;
+  Kernel<CollectArgs> collect;
+  Kernel<PlacePicksArgs> place_picks;
+  Kernel<SumPartsArgs> sum_parts;
+  Kernel<JoinColumnsArgs> join_columns;
+  Kernel<QuantizeArgs> quantize;
+  Kernel<DequantizeArgs> dequantize;
 };
 
 }  // namespace fd

@@ -91,19 +91,29 @@ inline void expert_ffn(const ExpertFfnArgs& a) {
                     [&](int64_t j, int lanes) { store(out + j, load(sums + j), lanes); });
       });
 
-  for (int64_t pick = 0; a.ids && pick < a.tokens * a.top_k; ++pick) {
+  for (int64_t pick = 0; a.ids && !a.sparsity && pick < a.tokens * a.top_k; ++pick) {
     if (a.ids[pick] < 0) std::fill_n(a.out + pick * a.hidden, a.hidden, 0);
   }
 }
 
 inline void combine(const CombineArgs& a) {
   parallel_for(a.tokens, 4, [&](int64_t token) {
+    struct Term {
+      const Bf16* row;
+      float weight;
+    };
+    thread_local std::vector<Term> kept;
+    std::vector<Term>& terms = kept;
+    terms.clear();
+    for (int64_t pick = token * a.top_k; pick < (token + 1) * a.top_k; ++pick) {
+      if (a.row_of(pick) >= 0)
+        terms.push_back({a.rows + a.row_of(pick) * a.hidden, a.weights[pick]});
+    }
+    const Term *first = terms.data(), *end = first + terms.size();
     for_vectors(a.hidden, [&](int64_t i, int lanes) {
       Floats sum{};
-      for (int64_t pick = token * a.top_k; pick < (token + 1) * a.top_k; ++pick) {
-        if (a.ids[pick] >= 0)
-          sum = fma(splat(a.weights[pick]), load(a.rows + pick * a.hidden + i, lanes), sum);
-      }
+      for (const Term* term = first; term != end; ++term)
+        sum = fma(splat(term->weight), load(term->row + i, lanes), sum);
       store(a.out + token * a.hidden + i, sum, lanes);
     });
   });

@@ -9,8 +9,11 @@ namespace fd::FD_ISA {
 
 inline void embedding(const EmbeddingArgs& a) {
   parallel_for(a.tokens, 2, [&](int64_t token) {
-    const int64_t id = a.ids[token];
-    require(id >= 0 && id < a.vocab, "embedding: a token id is outside the vocabulary");
+    const int64_t id = a.row_of(token);
+    if (id < 0 || id >= a.vocab) {
+      require(a.first_id >= 0, "embedding: a token id is outside the vocabulary");
+      return void(std::fill_n(a.out + token * a.hidden, a.hidden, 0));
+    }
     const Bf16* column =
         a.packed + PackedLayout(a.vocab, a.hidden).panel_offset(id / kPanel) + id % kPanel * 2;
     for (int64_t i = 0; i < a.hidden; ++i) {

@@ -17,6 +17,7 @@ struct Permute {
   Band* bands;
   int64_t* experts_read;
   int count, experts, height, band_count;
+  bool clears;  // the rows of picks of no expert
 
   struct Totals {
     int picks, bands, experts;
@@ -36,7 +37,8 @@ struct Permute {
   }
 
   FD_DEVICE Totals totals_of(int bin, int size) const {
-    return {size, (size + height - 1) / height, bin < experts && size > 0};
+    return {size, bin < experts || clears ? (size + height - 1) / height : 0,
+            bin < experts && size > 0};
   }
 
   FD_DEVICE void operator()(Shared& shared) const {
@@ -67,7 +69,7 @@ struct Permute {
     for (int bin = end - 1; bin >= first; --bin) {
       const int size = shared.counts[bin];
       shared.counts[bin] = through.picks -= size;
-      for (int done = 0; done < size; done += height)
+      for (int done = 0; done < size && (bin < experts || clears); done += height)
         bands[--through.bands] = {bin < experts ? bin : -1, through.picks + done,
                                   least(height, size - done)};
     }
@@ -104,8 +106,10 @@ inline void expert_ffn(const ExpertFfnArgs& a, const Queue& queue) {
                {a.out, nullptr, hidden, 1, false, false, false}};
 
   // Routing is uneven, so bands are taller than the mean needs. No expert gets a token twice.
-  const int64_t likely =
-      a.ids ? least(a.tokens, ceil_div(3 * rows, 2 * most<int64_t>(1, a.experts))) : rows;
+  const int64_t likely = a.ids
+                             ? least(a.tokens, ceil_div(3 * rows, 2 * most<int64_t>(1, a.experts) *
+                                                                      most<int64_t>(1, a.sparsity)))
+                             : rows;
   const int height = band_height(likely, is_aligned(up));
   if (a.ids) {
     const int band_count = least<int64_t>(rows, a.experts + 1 + rows / height);
@@ -116,7 +120,8 @@ inline void expert_ffn(const ExpertFfnArgs& a, const Queue& queue) {
                           rows,
                           static_cast<int>(a.experts),
                           height,
-                          band_count};
+                          band_count,
+                          a.sparsity == 0};
     launch(permute, 1,
            least<int>(Permute::kThreads, round_up(most<int64_t>(rows, a.experts), queue.wave)),
            queue);
@@ -152,10 +157,11 @@ struct Combine : CombineArgs {
       uint32_t masks[kPicks];  // rather than branches, which would load one pick at a time
       FD_UNROLL
       for (int p = 0; p < kPicks; ++p) {
-        const int64_t pick = least(first + p, end - 1);
-        values[p] = load_run<kGroup, kWhole>(rows + pick * hidden + column, hidden - column);
+        const int64_t pick = least(first + p, end - 1), row = row_of(pick);
+        values[p] = load_run<kGroup, kWhole>(rows + most<int64_t>(0, row) * hidden + column,
+                                             hidden - column);
         factors[p] = weights[pick];
-        masks[p] = ~((ids[pick] | (end - 1 - first - p)) >> 63);
+        masks[p] = ~((row | (end - 1 - first - p)) >> 63);
       }
       keep_order();
       FD_UNROLL

@@ -18,7 +18,7 @@ struct Embedding : EmbeddingArgs {
 
   FD_DEVICE void operator()(Shared&) const {
     const int64_t token = block_index();
-    const int id = ids[token];
+    const int id = row_of(token);
     const Weights table = Weights::packed(packed, vocab, hidden);
     for (int i = thread_index() * kGroup; i < hidden; i += block_threads() * kGroup) {
       Floats<kGroup> values{};

@@ -42,6 +42,22 @@ FD_DEVICE void atomic_add(int64_t* at, int64_t value) {
   atomicAdd(reinterpret_cast<unsigned long long*>(at), value);
 }
 
+// For flags that other GPUs write and read.
+FD_DEVICE uint32_t load_acquire(const uint32_t* at) {
+  return __hip_atomic_load(at, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+FD_DEVICE void store_release(uint32_t* at, uint32_t value) {
+  __hip_atomic_store(at, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+// About 1,024 cycles, so that at any clock rate this many last a second or more.
+constexpr int kPausesPerSecond = 3'000'000;
+FD_DEVICE void pause() { __builtin_amdgcn_s_sleep(16); }
+
+// Ends the process's use of the GPU with an error.
+FD_DEVICE void fail() { __builtin_trap(); }
+
 FD_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 
 FD_DEVICE uint32_t low_halves(uint32_t a, uint32_t b) {

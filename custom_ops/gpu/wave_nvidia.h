@@ -29,6 +29,20 @@ FD_DEVICE void atomic_add(int64_t* at, int64_t value) {
   atomicAdd(reinterpret_cast<unsigned long long*>(at), value);
 }
 
+FD_DEVICE uint32_t load_acquire(const uint32_t* at) {
+  uint32_t value;
+  asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+  return value;
+}
+
+FD_DEVICE void store_release(uint32_t* at, uint32_t value) {
+  asm volatile("st.release.sys.u32 [%0], %1;" : : "l"(at), "r"(value) : "memory");
+}
+
+constexpr int kPausesPerSecond = 2'000'000;
+FD_DEVICE void pause() { __nanosleep(500); }
+FD_DEVICE void fail() { __trap(); }
+
 FD_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -65,13 +65,13 @@ Tensors skinny_gemm(const Tensor& x, const Tensor& weight, const OptionalTensor&
 }
 
 Tensors embedding(const Tensor& ids, const Tensor& table, int64_t vocab, int64_t hidden,
-                  float scale) {
+                  float scale, int64_t first_id) {
   const Op op(ids);
   const int64_t tokens = size(ids, 0);
   const auto out = op.output<float>({tokens, hidden});
   op.launch(&Kernels::embedding, {op.data<int32_t>(ids, "ids", {tokens}),
                                   packed_data(op, table, "table", 1, vocab, hidden), out.data,
-                                  tokens, vocab, hidden, scale});
+                                  tokens, vocab, hidden, scale, first_id});
   return {out.tensor};
 }
 
@@ -107,6 +107,6 @@ PD_BUILD_OP(fd_skinny_gemm)
 
 PD_BUILD_OP(fd_embedding)
     .Inputs({"ids", "table"})
-    .Attrs({"vocab: int64_t", "hidden: int64_t", "scale: float"})
+    .Attrs({"vocab: int64_t", "hidden: int64_t", "scale: float", "first_id: int64_t"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fd::embedding));

@@ -23,6 +23,8 @@ constexpr DataType kDataType = DataType::UNDEFINED;
 template <>
 inline constexpr DataType kDataType<Bf16> = DataType::BFLOAT16;
 template <>
+inline constexpr DataType kDataType<bool> = DataType::BOOL;
+template <>
 inline constexpr DataType kDataType<float> = DataType::FLOAT32;
 template <>
 inline constexpr DataType kDataType<int32_t> = DataType::INT32;

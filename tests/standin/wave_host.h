@@ -2,6 +2,8 @@
 // kernels then run through matrix_amd.h itself, on the instructions below.
 #pragma once
 
+#include <unistd.h>
+
 #include <cstring>
 
 #include "fibers.h"
@@ -29,6 +31,14 @@ inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline uint32_t low_halves(uint32_t a, uint32_t b) { return (a & 0xffff) | b << 16; }
 inline uint32_t high_halves(uint32_t a, uint32_t b) { return a >> 16 | (b & 0xffff0000); }
 inline Vector load_once(const Vector* at) { return *at; }
+
+inline uint32_t load_acquire(const uint32_t* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
+inline void store_release(uint32_t* at, uint32_t value) {
+  __atomic_store_n(at, value, __ATOMIC_RELEASE);
+}
+constexpr int kPausesPerSecond = 5000;
+inline void pause() { usleep(200); }
+inline void fail() { throw std::runtime_error("a kernel trapped"); }
 
 template <class T>
 T atomic_add(T* at, T value) {

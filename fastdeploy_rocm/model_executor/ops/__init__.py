@@ -5,11 +5,12 @@ In shapes, T counts tokens, H is the hidden size, E counts experts and K a token
 
 from .attention import new_kv_cache, paged_attention, rotary_cache, rotary_table
 from .device import Device, Gpu, cpu, current_device, device_of, find_gpu, open_device
-from .graphs import Graph, GraphSet
+from .fp8 import dequantize_fp8, quantize_fp8
+from .graphs import Graph, GraphSet, on_host
 from .library import isa, num_threads, set_isa, set_num_threads, supported_isas
 from .linear import PackedWeight, embedding, linear, pack_weight, skinny_gemm
 from .moe import PackedExperts, expert_ffn, moe_combine, moe_topk_select, router_logits
-from .rows import add_rms_norm, take_rows
+from .rows import add_rms_norm, join_columns, new_rows, sum_parts, take_rows
 from .sampling import adjust_logits, sample, top_logprobs
 from .tensors import bf16_tensor, share_array, to_array, upload
 
@@ -25,19 +26,24 @@ __all__ = [
     "bf16_tensor",
     "cpu",
     "current_device",
+    "dequantize_fp8",
     "device_of",
     "embedding",
     "expert_ffn",
     "find_gpu",
     "isa",
+    "join_columns",
     "linear",
     "moe_combine",
     "moe_topk_select",
     "new_kv_cache",
+    "new_rows",
     "num_threads",
+    "on_host",
     "open_device",
     "pack_weight",
     "paged_attention",
+    "quantize_fp8",
     "rotary_cache",
     "rotary_table",
     "router_logits",
@@ -46,6 +52,7 @@ __all__ = [
     "set_num_threads",
     "share_array",
     "skinny_gemm",
+    "sum_parts",
     "supported_isas",
     "take_rows",
     "to_array",

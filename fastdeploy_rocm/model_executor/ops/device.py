@@ -18,6 +18,7 @@ from fastdeploy_rocm.host import format_bytes, free_memory
 
 from .graphs import CpuGraphSet, GpuGraphSet, GraphSet
 from .library import control, isa, num_threads, run_op
+from .rows import new_rows
 from .tensors import share_array
 
 Upload = Callable[[int, int], Tensor]
@@ -43,6 +44,10 @@ class Device:
 
     def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
         return run_op("fd_new_zeros", self.like, share_array(np.zeros(1, dtype)), list(shape))[0]
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> Tensor:
+        """Uninitialised and short-lived, as an op's result is. The dtype is Paddle's."""
+        return new_rows(paddle.empty([0, *shape[1:]], dtype, device=self.place), shape[0])
 
     def fetch(self, tensor: Tensor) -> Tensor:
         """The tensor if it is on this device, else a copy that is."""
@@ -232,9 +237,11 @@ def _gpu_count() -> int:
     return sum(name.startswith("rocm") for name in paddle.device.get_available_custom_device())
 
 
-def find_gpu() -> Gpu:
-    """Paddle's current GPU, else the first. Raises ValueError, with the reason, if none works."""
+def find_gpu(wanted: int | None = None) -> Gpu:
+    """That GPU, or Paddle's current one, or the first. Raises ValueError if it does not work."""
     if _gpu_count():
+        if wanted is not None:
+            return _gpu(wanted)
         kind, _, index = paddle.get_device().partition(":")
         first = int(index) if kind == "rocm" else 0
         # Paddle's default may be an integrated GPU, beside a card that the kernels suit.
@@ -254,12 +261,17 @@ def find_gpu() -> Gpu:
     raise ValueError(f"there is no rocm device: {cause}")
 
 
-def open_device(name: str) -> Device:
-    """The verified device for 'auto', 'cpu' or 'rocm'."""
+def open_device(name: str, place: int | None = None) -> Device:
+    """The verified device for 'auto', 'cpu' or 'rocm'. `place` is a rank's on its host."""
     if name == "cpu" or (name == "auto" and not _gpu_count() and not _hip_device_count()):
         return cpu()
+    if place is not None and 0 < _gpu_count() <= place:
+        raise ValueError(
+            f"each rank needs a GPU of its own, and this host has {_gpu_count()}: use that many "
+            "ranks on it, or --device cpu"
+        )
     try:
-        gpu = find_gpu()
+        gpu = find_gpu(place)
     except ValueError as fault:
         if name != "auto":
             raise

@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import gc
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -47,16 +48,41 @@ class GraphSet(ABC):
         """
 
 
+_recording = threading.local()
+
+
+def on_host(call: Callable[[], None]) -> None:
+    """Runs Python between CPU ops, now and in each replay of a graph that is being recorded.
+
+    It must hold addresses and not tensors, or that graph would keep their memory to itself.
+    """
+    call()
+    if insert := getattr(_recording, "insert", None):
+        insert(call)
+
+
+def _run_all(steps: list[Callable[[], None]]) -> None:
+    for step in steps:
+        step()
+
+
 class CpuGraphSet(GraphSet):
     def __init__(self) -> None:
         self._handle = _create()
         weakref.finalize(self, _destroy, self._handle).atexit = False
 
     def record(self, function: Callable[[], Tensor]) -> Graph:
+        steps: list[Callable[[], None]] = []
+
+        def resume(*host_calls: Callable[[], None]) -> None:
+            steps.extend([*host_calls, partial(_replay, self._handle, _begin(self._handle))])
+
         try:
-            run = partial(_replay, self._handle, _begin(self._handle))
-            return Graph(self, run, function, function())
+            _recording.insert = resume
+            resume()
+            return Graph(self, partial(_run_all, steps), function, function())
         finally:
+            _recording.insert = None
             _end()
 
 

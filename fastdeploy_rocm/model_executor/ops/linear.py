@@ -111,6 +111,9 @@ def skinny_gemm(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = 
     return run_op("fd_skinny_gemm", rows, storage, bias, m, n, k, x_stride, stride)[0]
 
 
-def embedding(ids: Tensor, table: PackedWeight, scale: float = 1.0) -> Tensor:
-    """int32 [T] -> fp32 [T, H]: those rows of the table, times `scale`."""
-    return run_op("fd_embedding", ids, table.data, table.n, table.k, scale)[0]
+def embedding(ids: Tensor, table: PackedWeight, scale: float = 1.0, first_id: int = -1) -> Tensor:
+    """int32 [T] -> fp32 [T, H]: those rows of the table, times `scale`.
+
+    With a `first_id` the table is the part of a larger one from there on, and other ids give zeros.
+    """
+    return run_op("fd_embedding", ids, table.data, table.n, table.k, scale, first_id)[0]

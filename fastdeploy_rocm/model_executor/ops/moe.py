@@ -50,15 +50,27 @@ def moe_topk_select(
     return ids, weights
 
 
-def expert_ffn(x: Tensor, ids: Tensor | None, experts: PackedExperts) -> Tensor:
+def expert_ffn(x: Tensor, ids: Tensor | None, experts: PackedExperts, sparsity: int = 0) -> Tensor:
     """bf16 [T, H] and int64 [T, K] -> bf16 [T * K, H]: `down(silu(gate(x)) * up(x))` for each pick.
 
-    An id of -1 is no expert, and gives zeros. Without ids each token goes to expert 0.
+    An id of -1 is no expert, and gives zeros. Without ids each token goes to expert 0. A `sparsity`
+    says that only about one pick in that many has an expert, and leaves the others' rows undefined.
     """
     weights = experts.gate_up.data, experts.down.data, experts.down.device.experts_read
-    return run_op("fd_expert_ffn", x, ids, *weights, experts.width)[0]
+    return run_op("fd_expert_ffn", x, ids, *weights, experts.width, sparsity)[0]
 
 
-def moe_combine(rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """bf16 [T * K, H] -> bf16 [T, H]: summed with weights in fp32, in pick order. Skips -1."""
-    return run_op("fd_combine", rows, ids, weights)[0]
+def moe_combine(
+    rows: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    out: Tensor | None = None,
+    part_ids: int = 0,
+    part_rows: int = 0,
+) -> Tensor:
+    """bf16 [T * K, H] -> bf16 [T, H]: summed with weights in fp32, in pick order. Skips -1.
+
+    Rows from several ranks come in parts of `part_rows`, each for a run of `part_ids` ids. With
+    both 1, the ids number the rows.
+    """
+    return run_op("fd_combine", rows, ids, weights, out, part_ids, part_rows)[0]

@@ -23,3 +23,18 @@ def add_rms_norm(
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
     """`x[rows]` for int32 `rows`."""
     return run_op("fd_take_rows", x, rows)[0]
+
+
+def new_rows(like: Tensor, rows: int, zeros: bool = False) -> Tensor:
+    """That many rows like those of `like`, uninitialised unless `zeros`."""
+    return run_op("fd_new_rows", like, rows, zeros)[0]
+
+
+def sum_parts(parts: Tensor, count: int, last: Tensor | None = None) -> Tensor:
+    """bf16 or fp32 [count * T, H] -> [T, H]: added in order, then `last`, in fp32."""
+    return run_op("fd_sum_parts", parts, last, count)[0]
+
+
+def join_columns(parts: Tensor, count: int, columns: int) -> Tensor:
+    """fp32 [count * T, W] -> [T, columns]: the parts side by side, without what is left over."""
+    return run_op("fd_join_columns", parts, count, columns)[0]

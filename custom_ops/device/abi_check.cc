@@ -44,6 +44,7 @@ FD_SPELL(hipEvent_t, Event);
 FD_SPELL(hipGraph_t, Graph);
 FD_SPELL(hipGraphExec_t, GraphExec);
 FD_SPELL(hipGraphNode_t, GraphNode);
+FD_SPELL(hipIpcMemHandle_t, IpcHandle);
 FD_SPELL(hipDeviceProp_tR0600, Properties);
 
 // Some of HIP's functions have template overloads for C++; deduction from a set that holds one
@@ -74,6 +75,9 @@ FD_HIP_FUNCTIONS(FD_CHECK_FUNCTION)
 #define FD_CHECK_CONSTANT(type, name, value, theirs) \
   static_assert(name == static_cast<type>(theirs), #theirs " has another value");
 FD_HIP_CONSTANTS(FD_CHECK_CONSTANT)
+
+static_assert(sizeof(IpcHandle) == sizeof(hipIpcMemHandle_t));
+static_assert(alignof(IpcHandle) == alignof(hipIpcMemHandle_t));
 
 static_assert(sizeof(Properties) == sizeof(hipDeviceProp_tR0600));
 static_assert(alignof(Properties) == alignof(hipDeviceProp_tR0600));

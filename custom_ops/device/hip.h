@@ -21,6 +21,10 @@ using GraphExec = void*;
 using GraphNode = void*;
 using HostFunction = void (*)(void*);
 
+struct IpcHandle {
+  char bytes[64];
+};
+
 // X(type, our name, value, HIP's name)
 #define FD_HIP_CONSTANTS(X)                                               \
   X(Error, kSuccess, 0, hipSuccess)                                       \
@@ -30,6 +34,7 @@ using HostFunction = void (*)(void*);
   X(Error, kInvalidPitch, 12, hipErrorInvalidPitchValue)                  \
   X(Error, kNoDevice, 100, hipErrorNoDevice)                              \
   X(Error, kInvalidDevice, 101, hipErrorInvalidDevice)                    \
+  X(Error, kInvalidContext, 201, hipErrorInvalidContext)                  \
   X(Error, kInvalidHandle, 400, hipErrorInvalidHandle)                    \
   X(Error, kIllegalState, 401, hipErrorIllegalState)                      \
   X(Error, kNotReady, 600, hipErrorNotReady)                              \
@@ -52,6 +57,9 @@ using HostFunction = void (*)(void*);
   X(CaptureStatus, kCaptureBroken, 2, hipStreamCaptureStatusInvalidated)  \
   X(unsigned, kStreamNonBlocking, 1, hipStreamNonBlocking)                \
   X(unsigned, kEventDisableTiming, 2, hipEventDisableTiming)              \
+  X(unsigned, kMallocFineGrained, 1, hipDeviceMallocFinegrained)          \
+  X(unsigned, kMallocUncached, 3, hipDeviceMallocUncached)                \
+  X(unsigned, kIpcLazyPeerAccess, 1, hipIpcMemLazyEnablePeerAccess)       \
   X(unsigned, kHostMallocPortable, 1, hipHostMallocPortable)
 
 #define FD_HIP_DEFINE(type, name, value, theirs) inline constexpr type name = value;
@@ -83,6 +91,10 @@ struct alignas(8) Properties {
   X(Error, hipMemGetInfo, (size_t* free, size_t* total))                                        \
   X(Error, hipMalloc, (void**, size_t))                                                         \
   X(Error, hipFree, (void*))                                                                    \
+  X(Error, hipExtMallocWithFlags, (void**, size_t, unsigned flags))                             \
+  X(Error, hipIpcGetMemHandle, (IpcHandle*, void* base))                                        \
+  X(Error, hipIpcOpenMemHandle, (void**, IpcHandle, unsigned flags))                            \
+  X(Error, hipIpcCloseMemHandle, (void*))                                                       \
   X(Error, hipHostMalloc, (void**, size_t, unsigned flags))                                     \
   X(Error, hipHostFree, (void*))                                                                \
   X(Error, hipMemcpyAsync, (void* to, const void* from, size_t, CopyKind, Stream))              \

@@ -17,7 +17,7 @@ Tensors new_pinned(const Tensor& like, int64_t bytes) {
   void* memory = nullptr;
   translating_errors(
       [&] { check(hip::api()->hipHostMalloc(&memory, bytes, hip::kHostMallocPortable)); });
-  return {host_tensor({memory, [](void* at) { hip::api()->hipHostFree(at); }}, DataType::UINT8,
+  return {tensor_over({memory, [](void* at) { hip::api()->hipHostFree(at); }}, DataType::UINT8,
                       {bytes})};
 }
 

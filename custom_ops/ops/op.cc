@@ -13,8 +13,8 @@ namespace {
 
 class BufferAllocation : public phi::Allocation {
  public:
-  BufferAllocation(Buffer buffer, size_t bytes)
-      : phi::Allocation(buffer.get(), bytes, phi::CPUPlace()), buffer_(std::move(buffer)) {}
+  BufferAllocation(Buffer buffer, size_t bytes, const phi::Place& place)
+      : phi::Allocation(buffer.get(), bytes, place), buffer_(std::move(buffer)) {}
 
  private:
   Buffer buffer_;
@@ -67,8 +67,9 @@ void translating_errors(const std::function<void()>& call) {
   }
 }
 
-Tensor host_tensor(Buffer owner, DataType dtype, const Shape& shape) {
-  const auto holder = std::make_shared<BufferAllocation>(std::move(owner), bytes_of(dtype, shape));
+Tensor tensor_over(Buffer owner, DataType dtype, const Shape& shape, const phi::Place& place) {
+  const auto holder =
+      std::make_shared<BufferAllocation>(std::move(owner), bytes_of(dtype, shape), place);
   return Tensor(std::make_shared<phi::DenseTensor>(
       holder, phi::DenseTensorMeta(dtype, common::make_ddim(shape))));
 }
@@ -113,14 +114,14 @@ Tensor Op::empty(DataType dtype, const Shape& shape) const {
   Buffer buffer;
   translating_errors(
       [&] { buffer = (recording ? *recording->pool : shared_pool()).allocate(bytes); });
-  return host_tensor(std::move(buffer), dtype, shape);
+  return tensor_over(std::move(buffer), dtype, shape);
 }
 
 Tensor Op::zeros(DataType dtype, const Shape& shape) const {
   const int64_t bytes = bytes_of(dtype, shape);
   Tensor tensor;
   translating_errors([&] {
-    tensor = gpu_ ? empty(dtype, shape) : host_tensor(allocate_zeros(bytes), dtype, shape);
+    tensor = gpu_ ? empty(dtype, shape) : tensor_over(allocate_zeros(bytes), dtype, shape);
     if (gpu_ && bytes) check(hip::api()->hipMemsetAsync(address(tensor), 0, bytes, stream_));
   });
   return tensor;

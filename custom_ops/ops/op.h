@@ -40,8 +40,9 @@ int64_t size(const Tensor& tensor, int axis);
 // Makes the call, and raises what it throws as the matching Python exception.
 void translating_errors(const std::function<void()>& call);
 
-// A CPU tensor over memory that lives as long as `owner`.
-Tensor host_tensor(std::shared_ptr<void> owner, DataType dtype, const Shape& shape);
+// A tensor over memory that lives as long as `owner`.
+Tensor tensor_over(std::shared_ptr<void> owner, DataType dtype, const Shape& shape,
+                   const phi::Place& place = phi::CPUPlace());
 
 template <class T>
 struct Output {

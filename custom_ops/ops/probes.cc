@@ -8,7 +8,7 @@ namespace {
 Tensors spin_arithmetic(const Tensor& like, int64_t rounds) {
   const auto operations = std::make_shared<double>();
   Op(like).launch(&Kernels::spin_arithmetic, {rounds, operations.get()});
-  return {host_tensor(operations, DataType::FLOAT64, {1})};
+  return {tensor_over(operations, DataType::FLOAT64, {1})};
 }
 
 void read_memory(Tensor& memory, int streams) {

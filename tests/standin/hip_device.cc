@@ -35,7 +35,10 @@ long setting(const char* variable, long otherwise) {
 
 bool is_device(int device) { return 0 <= device && device < device_count(); }
 
-int current_device() { return thread_device; }
+int current_device() {
+  ++counts["device " + std::to_string(thread_device)];
+  return thread_device;
+}
 
 void count_wait() { ++counts["waits"]; }
 
@@ -69,6 +72,7 @@ const char* hipGetErrorString(Error error) {
     STANDIN_CASE(kInvalidPitch, "invalid pitch argument");
     STANDIN_CASE(kNoDevice, "no ROCm-capable device is detected");
     STANDIN_CASE(kInvalidDevice, "invalid device ordinal");
+    STANDIN_CASE(kInvalidContext, "invalid device context");
     STANDIN_CASE(kInvalidHandle, "invalid resource handle");
     STANDIN_CASE(kIllegalState, "not allowed in the present state");
     STANDIN_CASE(kNotReady, "device not ready");

@@ -24,6 +24,8 @@ struct Block {
   size_t bytes;
   int device;
   bool exposed = false;
+  int file = -1;  // behind memory that other processes can open
+  bool borrowed = false;
 };
 
 auto& blocks = immortal<std::map<const char*, Block>>();  // by the start of the first guard
@@ -56,20 +58,32 @@ void map_poison(char* pages, size_t bytes, int protection) {
   }
 }
 
-Error allocate(void** address, size_t bytes, int device) {
+void map_file(char* pages, size_t bytes, int file, bool borrowed) {
+  insist(borrowed || ftruncate(file, bytes) == 0, "ftruncate");
+  insist(mmap(pages, bytes, PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) != MAP_FAILED, "mmap");
+  if (!borrowed) std::memset(pages, 0xff, std::min(bytes, kPoisonBytes));
+  insist(mprotect(pages, bytes, PROT_NONE) == 0, "mprotect");
+}
+
+// The pages are those of `file`, which the block then owns, or else private.
+Error allocate(void** address, size_t bytes, int device, int file = -1, bool borrowed = false) {
   if (const Error error = refuse_unsafe_call()) return error;
   *address = nullptr;
   if (bytes == 0) return kSuccess;
-  if (device != kPinned && bytes > capacity() - used_bytes[device]) return kOutOfMemory;
+  if (device != kPinned && !borrowed && bytes > capacity() - used_bytes[device])
+    return kOutOfMemory;
   const size_t page_bytes = round_up(bytes, getpagesize());
   void* region = mmap(nullptr, page_bytes + 2 * kGuardBytes, PROT_NONE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (region == MAP_FAILED) return kOutOfMemory;
   char* pages = static_cast<char*>(region) + kGuardBytes;
-  map_poison(pages, page_bytes, device == kPinned ? PROT_READ | PROT_WRITE : PROT_NONE);
+  if (file < 0)
+    map_poison(pages, page_bytes, device == kPinned ? PROT_READ | PROT_WRITE : PROT_NONE);
+  else
+    map_file(pages, page_bytes, file, borrowed);
   char* data = pages + page_bytes - round_up(bytes, kAlignment);
-  blocks[pages - kGuardBytes] = {pages, page_bytes, data, bytes, device};
-  used_bytes[device] += bytes;
+  blocks[pages - kGuardBytes] = {pages, page_bytes, data, bytes, device, false, file, borrowed};
+  if (!borrowed) used_bytes[device] += bytes;
   *address = data;
   return kSuccess;
 }
@@ -83,14 +97,16 @@ Block* find_block(const void* address) {
   return byte < block.pages + block.page_bytes + kGuardBytes ? &block : nullptr;
 }
 
-Error release(void* address, bool pinned) {
+Error release(void* address, bool pinned, bool borrowed = false) {
   if (const Error error = refuse_unsafe_call()) return error;
   if (!address) return kSuccess;
   const Block* block = find_block(address);
-  if (!block || block->data != address || (block->device == kPinned) != pinned)
+  if (!block || block->data != address || (block->device == kPinned) != pinned ||
+      block->borrowed != borrowed)
     return kInvalidValue;
   wait_for_device(pinned ? current_device() : block->device);
-  used_bytes[block->device] -= block->bytes;
+  if (!borrowed) used_bytes[block->device] -= block->bytes;
+  if (block->file >= 0) close(block->file);
   char* region = block->pages - kGuardBytes;
   munmap(region, block->page_bytes + 2 * kGuardBytes);
   blocks.erase(region);
@@ -147,6 +163,20 @@ Error copy_rows(void* to, size_t to_pitch, const void* from, size_t from_pitch, 
 }
 
 }  // namespace
+
+Error map_shared(void** address, SharedFile shared, bool borrowed) {
+  const Error error = allocate(address, shared.bytes, current_device(), shared.file, borrowed);
+  if (error || !*address) close(shared.file);
+  return error;
+}
+
+Error unmap_borrowed(void* address) { return release(address, false, true); }
+
+SharedFile file_behind(const void* base) {
+  const Block* block = find_block(base);
+  if (!block || block->data != base || block->borrowed) return {-1, 0};
+  return {block->file, block->bytes};
+}
 
 void expose_all_memory() {
   if (all_exposed) return;

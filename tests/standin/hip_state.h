@@ -25,7 +25,8 @@ FD_HIP_FUNCTIONS(STANDIN_DECLARE)
 int standin_launch(void* stream, void (*run)(const void*), const void* payload, size_t bytes);
 // For a run that has failed: prints the reason, and makes every later wait fail.
 void standin_fault(const char* reason);
-// Calls so far of a HIP function or of "standin_launch"; for "waits", those that block the host.
+// Calls so far of a HIP function or of "standin_launch"; for "waits", those that block the host;
+// for "device N", the uses of that device, any of which would open a context on it.
 long standin_count(const char* function);
 }
 #pragma GCC visibility pop
@@ -55,6 +56,17 @@ Error fault();
 
 void expose_all_memory();
 void conceal_memory();
+
+struct SharedFile {
+  int file;
+  size_t bytes;
+};
+
+// Device memory in a file, which it takes over. Borrowed memory is another process's.
+Error map_shared(void** address, SharedFile shared, bool borrowed);
+Error unmap_borrowed(void* address);
+// The file is negative unless `base` starts a shared allocation of this process.
+SharedFile file_behind(const void* base);
 
 // hip_stream.cc
 

@@ -177,6 +177,8 @@ Result ncclGetUniqueId(UniqueId* id) {
 
 Result ncclCommInitRank(Comm* comm, int ranks, UniqueId id, int rank) try {
   if (rank < 0 || rank >= ranks) return rccl::kInvalidArgument;
+  size_t free, total;
+  hipMemGetInfo(&free, &total);  // RCCL puts its buffers on the current device.
   *comm = new Links(id.bytes, ranks, rank);
   return rccl::kSuccess;
 } catch (const std::exception& error) {

@@ -10,11 +10,13 @@ from .graphs import Graph, GraphSet, on_host
 from .library import isa, num_threads, set_isa, set_num_threads, supported_isas
 from .linear import PackedWeight, embedding, linear, pack_weight, skinny_gemm
 from .moe import PackedExperts, expert_ffn, moe_combine, moe_topk_select, router_logits
+from .peer_memory import HANDLE_BYTES, open_memory, share_memory
 from .rows import add_rms_norm, join_columns, new_rows, sum_parts, take_rows
 from .sampling import adjust_logits, sample, top_logprobs
 from .tensors import bf16_tensor, share_array, to_array, upload
 
 __all__ = [
+    "HANDLE_BYTES",
     "Device",
     "Gpu",
     "Graph",
@@ -41,6 +43,7 @@ __all__ = [
     "num_threads",
     "on_host",
     "open_device",
+    "open_memory",
     "pack_weight",
     "paged_attention",
     "quantize_fp8",
@@ -51,6 +54,7 @@ __all__ = [
     "set_isa",
     "set_num_threads",
     "share_array",
+    "share_memory",
     "skinny_gemm",
     "sum_parts",
     "supported_isas",

@@ -1,4 +1,4 @@
-"""paddle.distributed through the plugin: two ranks on loopback, over the stand-in RCCL."""
+"""paddle.distributed through the plugin: ranks on loopback, over the stand-in RCCL."""
 
 import os
 import socket
@@ -12,6 +12,10 @@ from numpy.testing import assert_array_equal
 from paddle.device.cuda.graphs import CUDAGraph
 from standin import runtime
 from standin.child import count, finish, start
+from standin.ranks import Rank, run_on_ranks
+
+from fastdeploy_rocm.distributed import rccl
+from fastdeploy_rocm.model_executor import ops
 
 
 def run_ranks(body, **variables):
@@ -165,3 +169,131 @@ def test_an_unusable_rccl_is_a_clear_error(tmp_path):
     for name in (hip.name, "librccl.so.1"):
         (tmp_path / "lib" / name).symlink_to(hip)
     run_ranks(reduce_without_rccl, ROCM_PATH=str(tmp_path))
+
+
+def is_listening(port):
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+    return any(row[1].endswith(f":{port:04X}") and row[3] == "0A" for row in rows)
+
+
+def random_spans(rng, size, rows):
+    """[sender, receiver] spans of x, which overlap, and [receiver, sender] of out, with gaps."""
+    counts = rng.integers(0, rows + 1, (size, size)) * (rng.random((size, size)) < 0.7)
+    if rng.random() < 0.3:
+        idle = rng.integers(size)
+        counts[idle] = counts[:, idle] = 0
+    firsts = rng.integers(0, rows - counts + 1)
+    ends = np.cumsum(counts.T + rng.integers(0, 2, (size, size)) * (counts.T > 0), axis=1)
+    pairs = np.stack([firsts, counts], -1), np.stack([ends - counts.T, counts.T], -1)
+    return [[list(map(tuple, spans)) for spans in table.tolist()] for table in pairs]
+
+
+def check_swaps(link, rank, size, device):
+    rng = np.random.default_rng(size)
+    for dtype in ("uint8", "bfloat16", "float16", "int64", "float32", "float8_e4m3fn", "bool") * 3:
+        sends, receives = random_spans(rng, size, 5)
+        data = rng.integers(1, 256, (size, 5, 16), np.uint8)
+        expected = np.zeros((sum(receives[rank][-1]), 16), np.uint8)
+        for peer, (first, rows) in enumerate(receives[rank]):
+            expected[first : first + rows] = data[peer, sends[peer][rank][0] :][:rows]
+        x = paddle.to_tensor(data[rank]).view(dtype)
+        if not any(rows for _, rows in sends[rank]):
+            x = x[:0]
+        raw = device.zeros(expected.shape, np.uint8)
+        out = raw.view(dtype) if len(expected) else x[:0]
+        before = [count(name) for name in ("standin_launch", "waits", "hipMemcpyAsync")]
+        link.swap(x, sends[rank], out, receives[rank])
+        after = [count(name) for name in ("standin_launch", "waits", "hipMemcpyAsync")]
+        busy = any(rows for _, rows in sends[rank] + receives[rank])
+        assert np.subtract(after, before).tolist() == [busy, 0, 0]
+        device.synchronize()
+        assert_array_equal(raw.numpy(), expected)
+
+
+def check_empty_tensors(link, rank, size, device):
+    """Rank 0 sends to rank 1 and receives nothing. The other ranks do not call at all."""
+    none, rows = paddle.empty([0, 2], "int32"), paddle.to_tensor(values(rank))
+    idle = [(0, 0)] * size
+    if rank == 0:
+        link.swap(rows, [(0, 0), (0, 4), *idle[2:]], none, idle)
+    if rank == 1:
+        link.swap(none, idle, rows, [(0, 4), *idle[1:]])
+    device.synchronize()
+    assert_array_equal(rows.numpy(), values(0 if rank < 2 else rank))
+
+
+def check_replayed_gather(link, rank, size, device):
+    memory, _ = ops.share_memory(device, 1024)
+    x, out = (memory.view("int32")[a:b].reshape([-1, 2]) for a, b in [(64, 72), (128, 256)])
+
+    def gather():
+        link.swap(x, [(0, 4)] * size, out, [(4 * peer, 4) for peer in range(size)])
+        return out[: 4 * size]
+
+    graph = device.graph_set().record(gather)
+    for step in (1, 2):
+        ops.upload(x, values(rank) * step)
+        everyone = np.concatenate([values(peer) for peer in range(size)])
+        assert_array_equal(ops.to_array(graph.replay()), everyone * step)
+
+
+def check_refusals(link, size, device):
+    x, fine = device.zeros([4], np.uint8), [(0, 0)] * size
+    for spans in ([(3, 2)] * size, [(-1, 1)] * size, [(2, -1)] * size):
+        with pytest.raises(ValueError, match="not in a tensor of 4"):
+            link.swap(x, fine, x, spans)
+    with pytest.raises(ValueError, match="a span for each"):
+        link.swap(x, fine[1:], x, fine)
+    with pytest.raises(ValueError, match="got a tensor on"):
+        link.swap(x.cpu(), [(0, 1)] * size, x, fine)
+
+
+def linked_ranks():
+    me, device, ports = Rank(), ops.find_gpu(), []
+
+    def broadcast(port):
+        ports.append(int(me.gather(str(port).encode())[0]))
+        return ports[0]
+
+    store = rccl.open_store(me.rank, me.size, "127.0.0.1", broadcast)
+    groups = {"all": [0, 1, 2], "pair": [0, 1], "single": [2], "reversed": [2, 1]}
+    if me.size == 2:
+        groups = {"all": [0, 1]}
+    ends = {name: (g.index(me.rank), len(g)) for name, g in groups.items() if me.rank in g}
+    links = {name: rccl.RcclLink(store, name, *end, device) for name, end in ends.items()}
+    with pytest.raises(ValueError, match="already a link named 'all'"):
+        rccl.RcclLink(store, "all", *ends["all"], device)
+    assert is_listening(ports[0])
+    store.close()
+    assert me.rank != 0 or not is_listening(ports[0])
+    with pytest.raises(ValueError, match="closed"):
+        rccl.RcclLink(store, "late", 0, 1, device)
+
+    for name, link in links.items():
+        check_swaps(link, *ends[name], device)
+        check_replayed_gather(link, *ends[name], device)
+    check_empty_tensors(links["all"], me.rank, me.size, device)
+    check_refusals(links["all"], me.size, device)
+    assert [i for i in range(me.size) if count(f"device {i}")] == [me.rank]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_links_swap_rows_after_their_store_has_closed(size, tmp_path):
+    assert run_on_ranks(linked_ranks, size, tmp_path) == ""
+
+
+def test_the_store_passes_over_taken_ports(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        taken, choose, ports = server.getsockname()[1], rccl.secrets.choice, []
+        tries = iter([taken, taken])
+        monkeypatch.setattr(rccl.secrets, "choice", lambda free: next(tries, None) or choose(free))
+        store = rccl.open_store(0, 1, "127.0.0.1", lambda port: ports.append(port) or port)
+        assert ports != [taken]
+        assert is_listening(ports[0])
+        store.close()
+        # The other ranks hear of a failure, so that they do not wait for ever.
+        monkeypatch.setattr(rccl.secrets, "choice", lambda _: taken)
+        with pytest.raises(OSError, match="could bind none"):
+            rccl.open_store(0, 2, "127.0.0.1", lambda port: ports.append(port) or port)
+        with pytest.raises(OSError, match="could bind none"):
+            rccl.open_store(1, 2, "127.0.0.1", lambda _: ports[1])

@@ -6,6 +6,7 @@
 #include "cpu/thread_pool.h"
 #include "gpu.h"
 #include "graph.h"
+#include "paddle/phi/core/distributed/comm_context_manager.h"
 
 #define FD_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -78,3 +79,10 @@ FD_EXPORT const char* fd_gpu_facts(int device, GpuFacts* facts) {
     fd::check(fd::hip::api()->hipMemGetInfo(&facts->free_bytes, &facts->total_bytes));
   });
 }
+
+// Paddle's own instance: the inline GetInstance() would give this library another.
+[[gnu::visibility("default")]] extern phi::distributed::CommContextManager paddle_communicators asm(
+    "_ZZN3phi11distributed18CommContextManager11GetInstanceEvE8instance");
+
+// Paddle holds on to the store that made its latest communicator, which keeps a port open.
+FD_EXPORT void fd_release_store() { paddle_communicators.SetStore(nullptr); }

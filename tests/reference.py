@@ -62,6 +62,26 @@ def topk_select(logits, bias, top_k, normalize):
     return ids, weights / (weights.sum(1, keepdims=True) if normalize else 1)
 
 
+def sigmoid(x):
+    return (1 + np.tanh(x.astype(np.float64) / 2)) / 2
+
+
+def grouped_topk(scores, biased, n_group, topk_group, top_k, normalize, scale, best=2):
+    """A group ranks by the sum of its `best` biased scores."""
+    groups = biased.reshape(len(biased), n_group, biased.shape[1] // n_group)
+    places = best_first(np.sort(groups)[..., -best:].sum(-1)).argsort()
+    kept = np.where(places[..., None] < topk_group, groups, -np.inf)
+    ids = best_first(kept.reshape(biased.shape))[:, :top_k]
+    weights = np.take_along_axis(scores, ids, 1)
+    return ids, scale * weights / (weights.sum(1, keepdims=True) + 1e-20 if normalize else 1)
+
+
+def spread(ids, weights, experts):
+    scores = np.zeros((len(ids), experts))
+    np.put_along_axis(scores, ids, weights, 1)
+    return scores
+
+
 def gated_inner(x, gate, up):
     gated = linear(x, gate)
     return gated / (1 + np.exp(-gated)) * linear(x, up)

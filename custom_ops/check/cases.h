@@ -120,6 +120,55 @@ inline void routing(Trial& t, int tokens, int hidden, int count, int top_k) {
   t.output("weights", weights, tokens * top_k, 1e-5);
 }
 
+// With padding rows, and with up to `width` slots for an expert unless that is 0.
+inline void grouped_routing(Trial& t, int tokens, int count, int groups, int kept, int top_k,
+                            int width) {
+  const int size = tokens * count, picks = tokens * top_k;
+  const int32_t* live = t.put(t.uniform<int32_t>(tokens, -1, 5));
+  std::vector<int32_t> slots(count * width);
+  std::iota(slots.begin(), slots.end(), 0);
+  for (Scoring scoring : {Scoring::kSoftmax, Scoring::kSigmoid, Scoring::kGiven}) {
+    // Few distinct values, so that ties are common and rounding decides nothing.
+    float* logits = t.put(t.uniform<float>(size, 1, 4));
+    const bool given = scoring == Scoring::kGiven, softmax = scoring == Scoring::kSoftmax;
+    const float* bias =
+        t.put(given ? t.uniform<float>(size, -40, 9) : std::vector<float>(count, -2));
+    TopkSelectArgs a{logits,
+                     softmax ? nullptr : bias,
+                     t.blank<int64_t>(picks),
+                     t.blank<float>(picks),
+                     tokens,
+                     count,
+                     top_k,
+                     tokens % 2 == 1,
+                     2.5f,
+                     scoring,
+                     groups,
+                     kept,
+                     live,
+                     softmax ? nullptr
+                     : given ? logits
+                             : t.blank<float>(size)};
+    if (width)
+      a.replicas = {t.put(slots), t.put(t.uniform<int32_t>(count, -1, width + 2)),
+                    t.put(t.uniform<int32_t>(count, -5, 5)), width};
+    t.run(&Kernels::topk_select, a);
+    t.output("weights", a.weights, picks, 1e-5);
+    if (a.spread) t.output("spread", a.spread, size, 1e-5);
+    if (!width) {
+      t.output("ids", a.ids, picks);
+      continue;
+    }
+    // Tokens take their turns at an expert's slots in no fixed order.
+    std::vector<int64_t> ids = t.get(a.ids, picks), experts;
+    for (int64_t id : ids) experts.push_back(id < 0 ? id : id / width);
+    std::sort(ids.begin(), ids.end());
+    t.output("experts", t.put(experts), picks);
+    t.output("sorted slots", t.put(ids), picks);
+    t.output("counters", a.replicas.picks, count);
+  }
+}
+
 // Sequences of `length`, 1 and 19 tokens, in scattered blocks of a cache full of NaN.
 inline void attention(Trial& t, int length, int kv_heads, int sharing, int dim, int block_size) {
   const int heads = kv_heads * sharing, width = heads * dim,

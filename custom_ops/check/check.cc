@@ -91,6 +91,13 @@ int check_kernels(const Device& device, bool with_large) {
   check("routing", routing, 17, 64, 130, 8);
   check("routing", routing, 11, 1100, 19, 4);
   check("routing", routing, 6, 77, 260, 71);
+  for (int width : {0, 3}) {
+    check("grouped routing", grouped_routing, 21, 256, 8, 4, 8, width);
+    check("grouped routing", grouped_routing, 10, 160, 1, 1, 8, width);
+    check("grouped routing", grouped_routing, 13, 35, 5, 2, 14, width);
+    check("grouped routing", grouped_routing, 9, 32, 32, 31, 3, width);
+    check("grouped routing", grouped_routing, 8, 1023, 3, 2, 70, width);
+  }
 
   check("attention", attention, 1, 1, 1, 2, 16);
   check("attention", attention, 70, 2, 3, 12, 1);
@@ -109,6 +116,7 @@ int check_kernels(const Device& device, bool with_large) {
     check("linear", linear, 2000, 7168, 1024, 0, 0);
     check("experts", experts, 700, 32, 8, 1024, 512);
     check("routing", routing, 500, 7168, 256, 8);
+    check("grouped routing", grouped_routing, 4097, 256, 8, 4, 8, 4);
     check("attention", attention, 3000, 8, 4, 128, 64);
     check("sampling", sampling, 32, 129280, 20);
   }

@@ -80,13 +80,33 @@ struct RouterArgs {
   int64_t tokens, hidden, experts;
 };
 
+// How logits become scores. After a softmax a group ranks by its best biased score, and otherwise
+// by the sum of its best two.
+enum class Scoring { kSoftmax, kSigmoid, kGiven };
+
+constexpr int kMaxExpertGroups = 32;
+
+// Where redundant experts lie. Without `slots`, ids are the experts themselves.
+struct Replicas {
+  const int32_t* slots;   // [experts, width], padded with -1
+  const int32_t* counts;  // [experts]: the slots in each row
+  int32_t* picks;         // [experts]: grows by one for each pick
+  int64_t width;
+};
+
 struct TopkSelectArgs {
   const float* logits;  // [tokens, experts]
-  const float* bias;    // [experts] or null
+  const float* bias;    // [experts] or null; with kGiven, the biased scores [tokens, experts]
   int64_t* ids;         // [tokens, top_k]
   float* weights;       // [tokens, top_k]
   int64_t tokens, experts, top_k;
   bool normalize;
+  float scale = 1;
+  Scoring scoring = Scoring::kSoftmax;
+  int64_t groups = 1, kept_groups = 1;
+  const int32_t* live = nullptr;  // [tokens]: negative for a padding row
+  float* spread = nullptr;        // [tokens, experts]: weights at picks, else 0; may be `logits`
+  Replicas replicas = {};
 };
 
 struct ExpertFfnArgs {

@@ -1,8 +1,7 @@
 // Router logits and the choice of experts, all in fp32.
 #pragma once
 
-#include <cfloat>
-
+#include "common/routing.h"
 #include "ranking.h"
 #include "rows.h"
 
@@ -69,52 +68,114 @@ inline void router(const RouterArgs& a, const Queue& queue) {
   launch(Router<2>{a}, tiles(2), threads, queue);
 }
 
-// A wave takes a token, and holds the scores of up to kExperts in registers.
+// A wave takes a token, and holds the keys of up to kExperts in registers.
 template <int kExperts>
 struct TopkSelect : TopkSelectArgs {
   static constexpr int kThreads = kWave, kOwn = kExperts / kWave;
-  using Shared = NoShared;
+  static_assert(kMaxExpertGroups <= kWave);
 
-  FD_DEVICE void operator()(Shared&) const {
-    const int lane = lane_index(), count = experts;
-    const float* row = logits + block_index() * experts;
-    float scores[kOwn], offsets[kOwn] = {}, top = -kInfinity, total = 0;
-    FD_UNROLL
-    for (int i = 0; i < kOwn; ++i) scores[i] = row[least(i * kWave + lane, count - 1)];
-    if (bias) {
-      FD_UNROLL
-      for (int i = 0; i < kOwn; ++i) offsets[i] = bias[least(i * kWave + lane, count - 1)];
+  struct Shared {
+    float scores[kExperts], keys[kExperts], group_keys[kMaxExpertGroups];
+    int picks[kExperts];
+  };
+
+  static FD_DEVICE int own_expert(int i) { return i * kWave + lane_index(); }
+
+  FD_DEVICE void operator()(Shared& shared) const {
+    const int64_t token = block_index();
+    float keys[kOwn];
+    score_experts(token, keys, shared);
+    barrier();
+    if (spread) {
+      for (int e = lane_index(); e < experts; e += kWave) spread[token * experts + e] = 0;
     }
+    const bool padding = live && live[token] < 0;
+    const bool chosen = !padding && keep_best_groups(keys, shared);
+    const float total = chosen ? pick_best(keys, shared) : 0;
+    barrier();
+    for (int pick = lane_index(); pick < top_k; pick += kWave) {
+      const int expert = chosen ? shared.picks[pick] : padding ? -1 : pick;
+      const float weight = chosen ? weight_of(shared.scores[expert], total, *this) : 1.0f / top_k;
+      write_pick(*this, token, pick, expert, weight, [](int* at) { return atomic_add(at, 1); });
+    }
+  }
+
+  FD_DEVICE void load_own(const float* row, float (&values)[kOwn]) const {
+    FD_UNROLL
+    for (int i = 0; i < kOwn; ++i) values[i] = row[least<int>(own_expert(i), experts - 1)];
+  }
+
+  FD_DEVICE void softmax(float (&scores)[kOwn]) const {
+    float top = -kInfinity, total = 0;
     FD_UNROLL
     for (float logit : scores) top = most(top, logit);
     top = reduce_lanes(top, Max());
     FD_UNROLL
     for (int i = 0; i < kOwn; ++i)
-      total += scores[i] = i * kWave + lane < count ? expf(scores[i] - top) : 0;
+      total += scores[i] = own_expert(i) < experts ? expf(scores[i] - top) : 0;
     total = reduce_lanes(total, Add());
-    // NaN ranks last, so the ids are distinct and in range whatever the logits.
+    FD_UNROLL
+    for (float& score : scores) score /= total;
+  }
+
+  FD_DEVICE void score_experts(int64_t token, float (&keys)[kOwn], Shared& shared) const {
+    const bool given = scoring == Scoring::kGiven;
+    float scores[kOwn], offsets[kOwn] = {};
+    load_own(logits + token * experts, scores);
+    if (bias) load_own(given ? bias + token * experts : bias, offsets);
+    if (scoring == Scoring::kSoftmax) softmax(scores);
+    if (scoring == Scoring::kSigmoid) {
+      FD_UNROLL
+      for (float& score : scores) score = 1 / (1 + expf(-score));
+    }
+    FD_UNROLL
+    for (int i = 0; i < kOwn; ++i) {
+      const float key = key_of(given ? offsets[i] : scores[i] + offsets[i]);
+      shared.keys[own_expert(i)] = keys[i] = own_expert(i) < experts ? key : kExcluded;
+      shared.scores[own_expert(i)] = scores[i];
+    }
+  }
+
+  // Excludes the experts outside the best groups. False if too few groups are finite.
+  FD_DEVICE bool keep_best_groups(float (&keys)[kOwn], Shared& shared) const {
+    if (scoring == Scoring::kSoftmax && groups == kept_groups) return true;
+    const int count = groups, size = static_cast<int>(experts) / count;
+    int team = kWave;  // lanes to a group; those left over repeat the last group
+    while (team * count > kWave) team /= 2;
+    const int group = least(lane_index() / team, count - 1);
+    BestTwo best;
+    for (int i = lane_index() & (team - 1); i < size; i += team)
+      best.add(shared.keys[group * size + i]);
+    for (int bit = 1; bit < team; bit *= 2) {
+      const BestTwo other = shuffle(best, lane_index() ^ bit);
+      best.add(other.first), best.add(other.second);
+    }
+    const bool leads = lane_index() == group * team;
+    if (leads) shared.group_keys[group] = best.group_key(scoring);
+    barrier();
+    const Standing standing = standing_of(group, shared.group_keys, count);
+    const uint32_t kept =
+        reduce_lanes(leads && standing.ahead < kept_groups ? 1u << group : 0, Add());
     FD_UNROLL
     for (int i = 0; i < kOwn; ++i)
-      scores[i] =
-          i * kWave + lane < count ? fmaxf(scores[i] / total + offsets[i], -FLT_MAX) : -kInfinity;
+      keys[i] = kept >> least(own_expert(i) / size, count - 1) & 1 ? keys[i] : kExcluded;
+    return standing.finite >= kept_groups;
+  }
 
-    const int64_t first = block_index() * top_k;
+  // Fills shared.picks, and returns the sum of their scores.
+  FD_DEVICE float pick_best(float (&keys)[kOwn], Shared& shared) const {
+    float total = 0;
     for (int pick = 0; pick < top_k; ++pick) {
       Rank own = 0;
       FD_UNROLL
-      for (int i = 0; i < kOwn; ++i) own = most(own, rank_of(scores[i], i * kWave + lane));
+      for (int i = 0; i < kOwn; ++i) own = most(own, rank_of(keys[i], own_expert(i)));
       const int best = index_of(reduce_lanes(own, Max()));
-      if (lane == pick % kWave) ids[first + pick] = best;
+      if (lane_index() == 0) shared.picks[pick] = best;
+      total += shared.scores[best];
       FD_UNROLL
-      for (int i = 0; i < kOwn; ++i) scores[i] = i * kWave + lane == best ? -kInfinity : scores[i];
+      for (int i = 0; i < kOwn; ++i) keys[i] = own_expert(i) == best ? kExcluded : keys[i];
     }
-    const auto probability = [&](int pick) { return expf(row[ids[first + pick]] - top) / total; };
-    float chosen = 0;
-    for (int pick = lane; pick < top_k; pick += kWave) chosen += probability(pick);
-    chosen = reduce_lanes(chosen, Add());
-    const float divisor = normalize && chosen != 0 ? chosen : 1;
-    for (int pick = lane; pick < top_k; pick += kWave)
-      weights[first + pick] = probability(pick) / divisor;
+    return total;
   }
 };
 

@@ -13,11 +13,6 @@ pytestmark = pytest.mark.usefixtures("isa")
 rng = np.random.default_rng(0)
 
 
-def select(logits, bias, top_k, normalize=True):
-    bias = None if bias is None else tensor(bias)
-    return tuple(map(array, ops.moe_topk_select(tensor(logits), bias, top_k, normalize, False)))
-
-
 def random_experts(count, hidden, width):
     gate, up = normal(rng, count, width, hidden) / 8, normal(rng, count, width, hidden)
     down = normal(rng, count, hidden, width)
@@ -27,54 +22,6 @@ def random_experts(count, hidden, width):
         packed.write_up(bf16(up[expert]), expert=expert)
         packed.write_down(bf16(down[expert]), expert=expert)
     return packed, gate, up, down
-
-
-@given(st.integers(1, 40), st.integers(1, 130), st.integers(1, 35))
-def test_router_logits(tokens, hidden, experts):
-    x, weight = (rng.standard_normal((rows, hidden), np.float32) for rows in (tokens, experts))
-    logits = array(ops.router_logits(tensor(x), tensor(weight)))
-    assert_allclose(logits, ref.linear(x, weight), atol=2e-5)
-    assert_array_equal(array(ops.router_logits(tensor(x[-1:]), tensor(weight))), logits[-1:])
-
-
-@given(st.integers(1, 20), st.integers(1, 70), st.integers(1, 8), st.booleans(), st.booleans())
-def test_topk_select(tokens, experts, top_k, biased, normalize):
-    # Few distinct values, so that ties are common.
-    logits = rng.integers(-4, 4, (tokens, experts)).astype(np.float32)
-    bias = rng.integers(-2, 2, experts) / 8 if biased else None
-    top_k = min(top_k, experts)
-    ids, weights = select(logits, bias, top_k, normalize)
-    expected_ids, expected_weights = ref.topk_select(logits, bias, top_k, normalize)
-    assert ids.dtype == np.int64
-    assert_array_equal(ids, expected_ids)
-    assert_allclose(weights, expected_weights, rtol=1e-5)
-
-
-def test_topk_select_flattens_three_axes_and_checks_k():
-    logits = normal(rng, 2, 3, 8)
-    assert_array_equal(select(logits, None, 2)[0], select(logits.reshape(6, 8), None, 2)[0])
-    with pytest.raises(ValueError, match="moe_topk"):
-        select(logits, None, 9)
-
-
-def test_r2_routing_stays_in_fp32():
-    ids, weights = select(np.zeros((1, 4)), [7.000, 7.004, 7.008, 7.012], 2)
-    assert (ids.tolist(), weights.tolist()) == ([[3, 2]], [[0.5, 0.5]])
-    # In bf16 these two logits would be equal.
-    logits = ops.router_logits(tensor([[1, 1.001]]), tensor(np.eye(2)))
-    assert array(ops.moe_topk_select(logits, None, 1, True)[0]).tolist() == [[1]]
-
-
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-@pytest.mark.parametrize("columns", [slice(None), slice(0, 1), slice(3, 9)])
-def test_r4_a_row_that_is_not_finite(bad, columns):
-    logits = normal(rng, 3, 12)
-    clean = select(logits, None, 8)
-    logits[1, columns] = bad
-    result = select(logits, None, 8)
-    assert len(set(result[0][1]) & set(range(12))) == 8
-    for found, expected in zip(result, clean, strict=True):
-        assert_array_equal(found[[0, 2]], expected[[0, 2]])
 
 
 @given(st.integers(1, 9) | st.just(250), st.integers(1, 5), st.integers(1, 100), st.integers(1, 70))

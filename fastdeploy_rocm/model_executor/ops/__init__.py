@@ -9,8 +9,17 @@ from .fp8 import dequantize_fp8, quantize_fp8
 from .graphs import Graph, GraphSet, on_host
 from .library import isa, num_threads, set_isa, set_num_threads, supported_isas
 from .linear import PackedWeight, embedding, linear, pack_weight, skinny_gemm
-from .moe import PackedExperts, expert_ffn, moe_combine, moe_topk_select, router_logits
+from .moe import PackedExperts, expert_ffn, moe_combine
 from .peer_memory import HANDLE_BYTES, open_memory, share_memory
+from .routing import (
+    get_moe_scores,
+    group_limited_topk,
+    moe_redundant_topk_select,
+    moe_topk_select,
+    noaux_tc,
+    noaux_tc_redundant,
+    router_logits,
+)
 from .rows import add_rms_norm, join_columns, new_rows, sum_parts, take_rows
 from .sampling import adjust_logits, sample, top_logprobs
 from .tensors import bf16_tensor, share_array, to_array, upload
@@ -33,13 +42,18 @@ __all__ = [
     "embedding",
     "expert_ffn",
     "find_gpu",
+    "get_moe_scores",
+    "group_limited_topk",
     "isa",
     "join_columns",
     "linear",
     "moe_combine",
+    "moe_redundant_topk_select",
     "moe_topk_select",
     "new_kv_cache",
     "new_rows",
+    "noaux_tc",
+    "noaux_tc_redundant",
     "num_threads",
     "on_host",
     "open_device",

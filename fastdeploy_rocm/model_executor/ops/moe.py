@@ -1,8 +1,8 @@
-"""Routing, the experts' gated FFN, and the weighted sum of their rows."""
+"""The experts' gated FFN, and the weighted sum of their rows."""
 
 from paddle import Tensor
 
-from .device import Device, device_of
+from .device import Device
 from .library import run_op
 from .linear import PANEL, PackedWeight
 
@@ -23,31 +23,6 @@ class PackedExperts:
 
     def write_down(self, rows: Tensor, first_row: int = 0, expert: int = 0) -> None:
         self.down.write(rows, first_row, expert)
-
-
-def router_logits(x: Tensor, weight: Tensor) -> Tensor:
-    """[T, H] and [E, H] -> [T, E], all fp32: rounding here would change the experts chosen."""
-    return run_op("fd_router", x, weight)[0]
-
-
-def moe_topk_select(
-    gating_logits: Tensor,
-    bias: Tensor | None,
-    moe_topk: int,
-    apply_norm_weight: bool,
-    enable_softmax_top_k_fused: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """Each token's best experts by softmax + bias: int64 ids and fp32 weights [T, K], best first.
-
-    Logits are fp32 [T, E], or 3-D and flattened; the bias is fp32 [E]. It affects only the choice:
-    weights are the probabilities, over their sum if `apply_norm_weight`. Ties go to the lower id.
-    The last argument is FastDeploy's choice between two kernels, and changes nothing here.
-    """
-    device_of(gating_logits).verify()
-    if gating_logits.ndim == 3:
-        gating_logits = gating_logits.flatten(0, 1)
-    ids, weights = run_op("fd_topk_select", gating_logits, bias, moe_topk, apply_norm_weight)
-    return ids, weights
 
 
 def expert_ffn(x: Tensor, ids: Tensor | None, experts: PackedExperts, sparsity: int = 0) -> Tensor:

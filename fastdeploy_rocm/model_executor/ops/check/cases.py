@@ -140,6 +140,42 @@ def _simple(name: str, size: int, op: Callable[..., Any], inputs: Callable[[Devi
     return Case(name, prepare, size)
 
 
+def _routing(tokens: int, s: Sizes) -> Iterator[Case]:
+    # On a coarse grid, so that rounding cannot change the choice.
+    logits = np.round(_normal(5, tokens, s.routed, scale=8)) / 8
+    bias = _normal(7, s.routed, scale=0.1)
+    groups = math.gcd(s.routed, 8)
+    rule = groups, -(-groups // 2), s.top_k
+
+    def redundant(d: Device) -> tuple[Any, ...]:
+        """Both of an expert's entries name one slot: the order of their turns is not fixed."""
+        slots, ones = np.arange(s.routed)[::-1, None].repeat(2, 1), np.ones(s.routed)
+        tables = (_put(d, table, np.int32) for table in (slots, 2 * ones, ones))
+        return _put(d, logits), *tables, None, s.top_k, True, False, 2
+
+    yield _simple(
+        f"top-k {tokens}",
+        logits.nbytes,
+        ops.moe_topk_select,
+        lambda d: (_put(d, logits), None, s.top_k, True),
+    )
+    yield _simple(
+        f"redundant top-k {tokens}", logits.nbytes, ops.moe_redundant_topk_select, redundant
+    )
+    yield _simple(
+        f"grouped top-k {tokens}",
+        logits.nbytes,
+        ops.group_limited_topk,
+        lambda d: (_put(d, logits), *rule, False, 16.0),
+    )
+    yield _simple(
+        f"sigmoid top-k {tokens}",
+        2 * logits.nbytes,
+        ops.get_moe_scores,
+        lambda d: (_put(d, logits), *rule, 2.5, _put(d, bias), True),
+    )
+
+
 def _row_ops(tokens: int, s: Sizes) -> Iterator[Case]:
     size, rows = tokens * s.hidden, np.arange(tokens)[::-1]
 
@@ -172,14 +208,7 @@ def _row_ops(tokens: int, s: Sizes) -> Iterator[Case]:
         ops.router_logits,
         lambda d: (x(d), _put(d, _normal(4, s.routed, s.hidden))),
     )
-    # On a coarse grid, so that rounding cannot change the choice.
-    logits = np.round(_normal(5, tokens, s.routed, scale=8)) / 8
-    yield _simple(
-        f"top-k {tokens}",
-        logits.nbytes,
-        ops.moe_topk_select,
-        lambda d: (_put(d, logits), None, s.top_k, True),
-    )
+    yield from _routing(tokens, s)
     picks = _normal(6, tokens, s.top_k)
     yield _simple(
         f"combine {tokens}",

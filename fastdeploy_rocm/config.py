@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BeforeValidator, Field
 
+from fastdeploy_rocm.parallel_config import ParallelConfig
 from fastdeploy_rocm.validation import Integer, Real, Settings, refuse_unknown
 
 MAX_YAML_BYTES = 1 << 16
@@ -47,7 +48,24 @@ class CompilationConfig(Settings):
     """vLLM's names. All but NONE mean the same: whole decode steps replay as graphs."""
 
 
-class EngineConfig(Settings):
+class MoEPhase:
+    """Whether an MoE layer is in prefill or in decode. As in FastDeploy, only assignment checks."""
+
+    def __init__(self, phase: str = "prefill") -> None:
+        self._phase = phase
+
+    @property
+    def phase(self) -> str:
+        return self._phase
+
+    @phase.setter
+    def phase(self, phase: str) -> None:
+        if phase not in ("prefill", "decode"):
+            raise ValueError(f"the phase must be 'prefill' or 'decode', not {phase!r}")
+        self._phase = phase
+
+
+class EngineConfig(ParallelConfig):
     model: NameOrPath
     """A Hugging Face Hub name, or a folder."""
 
@@ -97,7 +115,7 @@ class EngineConfig(Settings):
     """JSON. {"cudagraph_mode": "NONE"} is the same as enforce_eager."""
 
     num_threads: Integer | None = Field(default=None, ge=1, le=1024)
-    """CPU threads. Default: the cores that the process may use."""
+    """CPU threads of each rank. Default: the usable cores, shared out among a host's ranks."""
 
     @property
     def uses_graphs(self) -> bool:

@@ -47,6 +47,18 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
+def take_share_of_cores(place: int, ranks: int) -> None:
+    """Confines this process to its share of neighbouring cores, which are near the same memory."""
+    allowed = os.sched_getaffinity(0)
+
+    def position(cpu: int) -> list[int]:
+        topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+        return [*_numbers(topology, "physical_package_id", "core_id"), cpu]
+
+    if size := len(allowed) // ranks:
+        os.sched_setaffinity(0, sorted(allowed, key=position)[place * size : (place + 1) * size])
+
+
 def free_memory(root: Path = Path("/")) -> int:
     """The bytes that can still be allocated, counting file cache that the system would drop."""
     free = psutil.virtual_memory().available

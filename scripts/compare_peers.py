@@ -88,7 +88,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     llm = LLM(arguments.model, device="cpu", enable_prefix_caching=False)
-    machine = Machine(llm.runner.device)
+    machine = Machine(llm.core)
     rates: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     best: dict[str, Phase] = {}
     for _ in range(arguments.rounds):

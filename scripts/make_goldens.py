@@ -113,8 +113,11 @@ def make_real(key: str, name: str) -> None:
 
 def make_tiny(key: str, config: Any, dtype: Any, shard_size: str) -> None:
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    for name, weight in model.named_parameters():
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, experts_implementation="eager"
+    ).eval()
+    biases = [(name, each) for name, each in model.named_buffers() if "correction_bias" in name]
+    for name, weight in [*model.named_parameters(), *biases]:
         weight.normal_(*((1, 0.2) if "norm" in name else (0, 0.15)))
         weight.copy_(weight.bfloat16().to(dtype))
     tokens = torch.randint(256, (1, TINY_TOKENS))
@@ -162,6 +165,24 @@ def make_tiny_models() -> None:
         },
     )
     make_tiny("tiny_llama", llama, torch.float16, "100KB")
+    # Its heads and experts can be shared out among up to 8 ranks.
+    glm = transformers.Glm4MoeConfig(
+        **TINY_SHAPE | {"num_hidden_layers": 3},
+        intermediate_size=43,
+        moe_intermediate_size=11,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        head_dim=16,
+        attention_bias=True,
+        n_routed_experts=16,
+        n_shared_experts=2,
+        num_experts_per_tok=4,
+        n_group=4,
+        topk_group=2,
+        routed_scaling_factor=1.5,
+        first_k_dense_replace=1,
+    )
+    make_tiny("tiny_glm4_moe", glm, torch.bfloat16, "1GB")
 
 
 if __name__ == "__main__":

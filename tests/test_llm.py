@@ -59,7 +59,7 @@ def test_streams_add_up_to_the_whole(llm):
 def test_closing_a_stream_aborts_it(llm):
     stream = llm.generate(["ab"] * 100, SamplingParams(ignore_eos=True), stream=True)
     next(stream)
-    blocks = llm.engine.scheduler.blocks
+    blocks = llm.core.scheduler.blocks
     assert blocks.num_free < blocks.num_blocks
     stream.close()
     tokens(llm, max_tokens=1)
@@ -197,7 +197,7 @@ def test_an_unknown_keyword_gets_a_suggestion(moe_copy):
 def test_dropping_an_llm_frees_its_weights(moe_copy):
     llm = LLM(moe_copy)
     tokens(llm)
-    model = weakref.ref(llm.runner.model)
+    model = weakref.ref(llm.core.runner.model)
     del llm
     gc.collect()
     assert model() is None

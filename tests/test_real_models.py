@@ -7,7 +7,6 @@ import pytest
 from tiny import DATA, bits
 
 from fastdeploy_rocm import LLM, SamplingParams
-from fastdeploy_rocm.entrypoints.bench.limits import ModelCost
 
 pytestmark = pytest.mark.real_model
 
@@ -66,7 +65,7 @@ def test_an_answer_ends_by_itself(llm):
 
 
 def test_the_benchmarks_count_the_models_weights(llm, golden):
-    cost = ModelCost.of(llm.runner.model)
+    cost = llm.core.facts.cost
     work = cost.step(tokens=1, sampled=1, experts_read=cost.picks)
     megabytes = 857 if "granite" in golden["model"] else 269
     assert round(work.bytes_read / 1e6) == round(work.flops / 1e6) == megabytes

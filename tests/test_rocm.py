@@ -227,7 +227,7 @@ def test_a_second_gpu(tiny):
         "import sys, paddle; paddle.set_device('rocm:1'); from fastdeploy_rocm import *; "
         "llm = LLM(sys.argv[1], num_gpu_blocks_override=4, max_num_seqs=2); "
         "out = llm.generate([1, 2], SamplingParams(max_tokens=4, ignore_eos=True))[0]; "
-        "print(llm.runner.device.index, len(out.outputs.token_ids))"
+        "print(llm.core.runner.device.index, len(out.outputs.token_ids))"
     )
     result = run(
         sys.executable, "-c", script, tiny["tiny_llama"], env=kernels.environment(devices=2)

@@ -74,7 +74,7 @@ def test_preemption_and_cache_hits_really_happen(tiny, isa, caching):
     order = [3, 4] * 12 + [5, 2, 1, 0]  # short ones are all admitted, and then outgrow the cache
     outputs = llm.generate([PROMPTS[i] for i in order], [PARAMS[i] for i in order])
     assert list(map(bits, outputs)) == [alone(folder, isa)[i] for i in order]
-    assert llm.engine.scheduler.preemptions > 0
+    assert llm.core.scheduler.preemptions > 0
     assert any(output.num_cached_tokens for output in outputs) == caching
 
 

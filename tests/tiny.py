@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from fastdeploy_rocm import SamplingParams
 
 DATA = Path(__file__).parent / "data"
-TINY_MODELS = ["tiny_granite_moe", "tiny_llama"]
+TINY_MODELS = ["tiny_granite_moe", "tiny_llama", "tiny_glm4_moe"]
 VOCAB, EOS = 261, 256
 TEMPLATE = (
     "{% for m in messages %}<|role|>{{ m.role }}\n{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -70,4 +70,4 @@ def interrupt_after(llm, steps):
             hook.remove()
             raise KeyboardInterrupt
 
-    hook = llm.runner.model.layers[0].register_forward_post_hook(interrupt)
+    hook = llm.core.runner.model.layers[0].register_forward_post_hook(interrupt)

@@ -38,11 +38,7 @@ class BlockPool:
     def num_free(self) -> int:
         return self.num_blocks - len(self._holders)
 
-    def admit(self, tokens: "array[int]", reusable: int) -> BlockTable | None:
-        """Blocks for all the tokens, or None if they do not fit now.
-
-        Up to `reusable` leading tokens come from the cache; `published` counts those blocks.
-        """
+    def _find_prefix(self, tokens: "array[int]", reusable: int) -> BlockTable:
         table = BlockTable()
         while (table.published + 1) * self.block_size <= reusable:
             hit = self._cached.get(self._next_key(table, tokens))
@@ -51,6 +47,17 @@ class BlockPool:
             block, table.prefix = hit
             table.ids.append(block)
             table.published += 1
+        return table
+
+    def cached_length(self, tokens: "array[int]", reusable: int) -> int:
+        return self._find_prefix(tokens, reusable).published * self.block_size
+
+    def admit(self, tokens: "array[int]", reusable: int) -> BlockTable | None:
+        """Blocks for all the tokens, or None if they do not fit now.
+
+        Up to `reusable` leading tokens come from the cache; `published` counts those blocks.
+        """
+        table = self._find_prefix(tokens, reusable)
         shared = sum(block in self._holders for block in table.ids)
         if self._blocks_for(len(tokens)) - shared > self.num_free:
             return None

@@ -1,47 +1,41 @@
-"""The scheduler and the worker, stepped by whichever thread is waiting for tokens."""
+"""A model's core, stepped by whichever thread is waiting for tokens."""
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Protocol
 
 from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig
-from fastdeploy_rocm.worker.step import Chunk, ChunkResult
+from fastdeploy_rocm.host import require_room_for_paddle
 
-from .blocks import BlockPool
+from .core import Core, LocalCore
+from .ranks.core import RankCore
 from .scheduler import Scheduler
 from .sequence import Sequence
 
-if TYPE_CHECKING:
-    from fastdeploy_rocm.worker.model_runner import ModelRunner
 
-# In a server a prompt's chunk holds up every stream, so by default it lasts about a second or less.
-SERVING_TOKENS_ON_CPU, SERVING_TOKENS_ON_GPU = 256, 4096
-
-
-def load_engine(
-    config: EngineConfig, checkpoint: Checkpoint, serving: bool = False
-) -> tuple["ModelRunner", Scheduler]:
+def load_core(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    serving: bool = False,
+    on_failure: Callable[[], None] | None = None,
+) -> Core:
+    if config.world_size > 1:
+        return RankCore(config, checkpoint, serving, on_failure)
     # Paddle is slow to import, so callers check all that they can first.
+    require_room_for_paddle()
+    from fastdeploy_rocm.distributed import Groups
     from fastdeploy_rocm.model_executor.ops import open_device
     from fastdeploy_rocm.worker.model_runner import ModelRunner
 
-    device = open_device(config.device)
-    if serving and "max_num_batched_tokens" not in config.model_fields_set:
-        tokens = SERVING_TOKENS_ON_GPU if device.is_gpu else SERVING_TOKENS_ON_CPU
-        config = config.revalidated(max_num_batched_tokens=max(tokens, 2 * config.max_num_seqs))
-    runner = ModelRunner(config, checkpoint, device)
-    blocks = BlockPool(runner.budget.num_blocks, config.block_size, config.enable_prefix_caching)
-    return runner, Scheduler(blocks, config.max_num_seqs, config.max_num_batched_tokens)
-
-
-class Worker(Protocol):
-    def step(self, chunks: list[Chunk]) -> list[ChunkResult]: ...
+    runner = ModelRunner(
+        config, checkpoint, Groups.alone(open_device(config.device), config), serving
+    )
+    return LocalCore(runner, Scheduler.of(config, runner.facts))
 
 
 class Engine:
-    def __init__(self, worker: Worker, scheduler: Scheduler) -> None:
-        self.worker, self.scheduler = worker, scheduler
+    def __init__(self, core: Core) -> None:
+        self.core = core
         # A lock alone is not fair, and a thread that steps in a loop would keep the others out.
         self._turn = threading.Condition(threading.Lock())
         self._stepping = False
@@ -50,6 +44,7 @@ class Engine:
     def add(self, sequences: Iterable[Sequence]) -> None:
         with self._turn:
             self._arrivals += sequences
+        self.core.wake()
 
     def advance_until(self, ready: Callable[[], object]) -> None:
         """Steps all sequences, or waits for the thread that is doing so, until `ready()`."""
@@ -62,14 +57,12 @@ class Engine:
                         return
                     mine = self._stepping = True
                     for sequence in self._arrivals:
-                        self.scheduler.add(sequence)
+                        self.core.add(sequence)
                     self._arrivals.clear()
-                if step := self.scheduler.schedule():
-                    results = self.worker.step([chunk for _, chunk in step])
-                    self.scheduler.complete(step, results)
+                self.core.advance()
             except BaseException:
                 if mine:
-                    self.scheduler.restart()
+                    self.core.restart()
                 raise
             finally:
                 if mine:

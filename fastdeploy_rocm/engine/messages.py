@@ -1,6 +1,12 @@
-"""What a front end and its engine's process say to each other: MessagePack after a length."""
+"""Messages between processes, MessagePack after a length; and those of a front end's engine."""
 
+import select
+import socket
 import struct
+import sys
+import threading
+import traceback
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -13,39 +19,39 @@ LENGTH = struct.Struct("<Q")
 HEARTBEAT_SECONDS = 1.0
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True):
+class Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
-class Start(_Message):
+class Start(Message):
     settings: dict[str, Any]
 
 
-class Add(_Message):
+class Add(Message):
     first_id: int  # the job's completions are numbered from here
     job: Job
 
 
-class Abort(_Message):
+class Abort(Message):
     ids: list[int]
 
 
-class Ready(_Message):
+class Ready(Message):
     device: str
     vocab_size: int
     max_model_len: int
-    num_blocks: int
+    num_blocks: int  # of each replica
 
 
-class Failed(_Message):
+class Failed(Message):
     message: str
 
 
-class Heartbeat(_Message):
-    step_seconds: float  # for how long the current step has run
+class Heartbeat(Message):
+    is_healthy: bool  # no step has outlasted step_timeout, and no ranks are being restarted
 
 
-class Progress(_Message):
+class Progress(Message):
     admitted: list[tuple[int, int]]  # with their cached tokens
     results: list[tuple[int, ChunkResult]]
     faults: list[tuple[int, str]]  # of grammars
@@ -58,6 +64,60 @@ ToEngine = Start | Add | Abort
 FromEngine = Ready | Failed | Heartbeat | Progress
 
 
-def frame(message: _Message) -> bytes:
+def frame(message: Message) -> bytes:
     body = msgspec.msgpack.encode(message)
     return LENGTH.pack(len(body)) + body
+
+
+def explain(error: BaseException) -> str:
+    """The text of `Failed`. A fault of our own also leaves its traceback on the terminal."""
+    if isinstance(error, ValueError | OSError | ImportError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "too little memory"
+    traceback.print_tb(error.__traceback__)
+    return f"the engine raised {type(error).__name__}: {error}"
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Runs a module of the package that this process imported, wherever it is started from."""
+    boot = (
+        f"import runpy, sys; sys.path[:] = {list(map(str, sys.path))!r}; "
+        f"runpy.run_module({module!r}, run_name='__main__')"
+    )
+    return [sys.executable, "-c", boot, *arguments]
+
+
+class Channel:
+    """Messages over a blocking socket. Any thread may send."""
+
+    def __init__(self, connection: socket.socket, expected: Any) -> None:
+        self.socket, self._lock = connection, threading.Lock()
+        self._decoder = msgspec.msgpack.Decoder(expected)
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        with suppress(OSError):
+            while rest and (count := self.socket.recv_into(rest)):
+                rest = rest[count:]
+        if rest:
+            raise EOFError
+        return data
+
+    def receive(self, limit: int = sys.maxsize) -> Any:
+        """Raises EOFError if the connection has ended, or the message is longer than `limit`."""
+        (size,) = LENGTH.unpack(self._read(LENGTH.size))
+        if size > limit:
+            raise EOFError
+        return self._decoder.decode(self._read(size))
+
+    def send(self, message: Message) -> None:
+        """A connection that has ended is for its reader to notice."""
+        with self._lock, suppress(OSError):
+            self.socket.sendall(frame(message))
+
+    def is_readable(self, seconds: float = 0) -> bool:
+        waiter = select.poll()
+        waiter.register(self.socket, select.POLLIN)
+        return bool(waiter.poll(1000 * seconds))

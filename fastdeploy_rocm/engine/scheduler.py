@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from fastdeploy_rocm.config import EngineConfig
+from fastdeploy_rocm.worker.facts import Facts
 from fastdeploy_rocm.worker.step import Chunk, ChunkResult
 
 from .blocks import BlockPool
@@ -20,6 +22,23 @@ class Scheduler:
         self._live: dict[Sequence, None] = {}  # in order of arrival, as are the two queues
         self._running: list[Sequence] = []
         self._waiting: deque[Sequence] = deque()
+
+    @classmethod
+    def of(cls, config: EngineConfig, facts: Facts) -> "Scheduler":
+        blocks = BlockPool(facts.num_blocks, config.block_size, config.enable_prefix_caching)
+        return cls(blocks, config.max_num_seqs, facts.max_step_tokens)
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._live
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._live) < self._max_sequences
+
+    def backlog(self, per_sequence: int) -> int:
+        """The tokens that are still to be computed, and that many more for each sequence."""
+        done = sum(sequence.computed for sequence in self._running)
+        return sum(len(sequence.token_ids) + per_sequence for sequence in self._live) - done
 
     @property
     def num_running(self) -> int:

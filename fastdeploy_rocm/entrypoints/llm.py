@@ -13,10 +13,10 @@ from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.engine.admission import Admission, ModelFiles
 from fastdeploy_rocm.engine.chat_template import template_source
-from fastdeploy_rocm.engine.engine import Engine, load_engine
+from fastdeploy_rocm.engine.engine import Engine, load_core
 from fastdeploy_rocm.engine.outputs import RequestOutput
+from fastdeploy_rocm.engine.ranks.meeting import follow, follows
 from fastdeploy_rocm.engine.request import Request
-from fastdeploy_rocm.host import require_room_for_paddle
 
 from .arguments import Conversation, Params, Prompt, list_conversations, list_params, list_prompts
 from .frontend import ChatPrompt, chat_prompt, choose_template, render
@@ -29,6 +29,7 @@ class LLM:
     """A loaded model. Keywords are the fields of `EngineConfig`.
 
     Calls from several threads, and streams that are open together, share the engine's steps.
+    On a host of `ips` other than the first, it lends its ranks until the first ends, and exits.
     """
 
     def __init__(
@@ -43,16 +44,27 @@ class LLM:
         named: dict[str, Any] = {"model": model, "revision": revision, "tokenizer": tokenizer}
         named |= {"enable_logprob": enable_logprob, "chat_template": chat_template}
         self.config = config = EngineConfig(**named, **settings)
-        require_room_for_paddle()
+        if follows(config):
+            follow(config)
+            raise SystemExit
         checkpoint = Checkpoint.open(config.model, config.revision)
         self._files = ModelFiles.read(config, checkpoint)
         self.tokenizer = self._files.tokenizer
-        self.runner, scheduler = load_engine(config, checkpoint)
-        self.engine = Engine(self.runner, scheduler)
-        budget, vocab_size = self.runner.budget, self.runner.model.config.vocab_size
-        self.max_model_len = budget.max_model_len
-        cache_tokens = budget.num_blocks * config.block_size
-        self._admission = Admission(self._files, vocab_size, self.max_model_len, cache_tokens)
+        self.core = load_core(config, checkpoint)
+        self.engine, facts = Engine(self.core), self.core.facts
+        self.max_model_len = facts.max_model_len
+        cache_tokens = facts.num_blocks * config.block_size
+        self._admission = Admission(self._files, facts.vocab_size, self.max_model_len, cache_tokens)
+
+    def close(self) -> None:
+        """Ends the processes of several ranks, as dropping this object or exiting also does."""
+        self.core.close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @overload
     def generate(

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastdeploy_rocm.engine.blocks import BlockPool
+from fastdeploy_rocm.engine.core import LocalCore
 from fastdeploy_rocm.engine.engine import Engine
 from fastdeploy_rocm.engine.scheduler import Scheduler
 from fastdeploy_rocm.engine.sequence import Sequence
@@ -52,7 +53,9 @@ class CheckingWorker:
 
 def make_engine(blocks, block_size, max_sequences=8, max_tokens=64, caching=True, failing=()):
     scheduler = Scheduler(BlockPool(blocks, block_size, caching), max_sequences, max_tokens)
-    return Engine(CheckingWorker(block_size, max_sequences, max_tokens, failing), scheduler)
+    return Engine(
+        LocalCore(CheckingWorker(block_size, max_sequences, max_tokens, failing), scheduler)
+    )
 
 
 def submit(engine, prompt, max_tokens):
@@ -104,13 +107,13 @@ def test_every_sequence_reads_its_own_keys_and_returns_its_blocks(
         for _ in range(sequence.output_length if sequence.finish_reason == "abort" else new):
             expected.append(next_token(expected))
         assert list(sequence.token_ids) == expected
-    assert engine.scheduler.blocks.num_free == blocks
+    assert engine.core.scheduler.blocks.num_free == blocks
 
 
 def test_a_long_prompt_is_chunked_beside_a_decode():
     engine = make_engine(100, 4, max_tokens=10, caching=False)
     finish(engine, submit(engine, [1], 4), submit(engine, [0] * 25, 1))
-    assert engine.worker.steps == [[1, 9], [1, 9], [1, 7], [1]]
+    assert engine.core.runner.steps == [[1, 9], [1, 9], [1, 7], [1]]
 
 
 def test_a_shared_prefix_is_computed_once_even_within_a_step():
@@ -120,7 +123,7 @@ def test_a_shared_prefix_is_computed_once_even_within_a_step():
     sequences.append(submit(engine, [1] * 12, 1))
     finish(engine, *sequences)
     assert [sequence.cached_tokens for sequence in sequences] == [0, 8, 8]
-    assert engine.worker.steps == [[12, 2], [4]]
+    assert engine.core.runner.steps == [[12, 2], [4]]
 
 
 def test_the_oldest_cached_prefix_is_evicted_first_and_from_its_end():
@@ -136,4 +139,4 @@ def test_without_a_prefix_cache_freed_blocks_are_used_before_new_ones():
     engine = make_engine(1000, 2, caching=False)
     for _ in range(5):
         finish(engine, submit(engine, [0] * 5, 2))
-    assert {block for block, _ in engine.worker.cache} == {0, 1, 2}
+    assert {block for block, _ in engine.core.runner.cache} == {0, 1, 2}

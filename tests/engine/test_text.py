@@ -22,7 +22,7 @@ def recite(llm, monkeypatch):
         def step(chunks):
             return [ChunkResult([], tokens[chunk.end - chunk.prompt_length]) for chunk in chunks]
 
-        monkeypatch.setattr(llm.runner, "step", step)
+        monkeypatch.setattr(llm.core.runner, "step", step)
         params = SamplingParams(**{"max_tokens": len(tokens)} | options)
         pieces = [output.outputs.text for output in llm.generate("a", params, stream=True)]
         whole = llm.generate("a", params)[0].outputs

@@ -47,7 +47,7 @@ def alone(folder):
 def test_matches_transformers_and_the_cpu(tiny, name):
     golden = json.loads((tiny[name] / "golden.json").read_text())
     gpu, cpu = on_gpu(tiny[name]), LLM(tiny[name], device="cpu")
-    assert (gpu.runner.device.is_gpu, cpu.runner.device.is_gpu) == (True, False)
+    assert (gpu.core.runner.device.is_gpu, cpu.core.runner.device.is_gpu) == (True, False)
     scores = np.array(score(gpu, golden["tokens"]))
     assert np.abs(scores - golden["logprobs"]).mean() < 0.01
     assert np.abs(scores - score(cpu, golden["tokens"])).mean() < 0.01
@@ -81,7 +81,7 @@ def test_preemption_and_cache_hits(tiny, caching):
     settings = {"block_size": 4, "num_gpu_blocks_override": 136, "max_num_seqs": 16}
     llm = on_gpu(tiny["tiny_granite_moe"], enable_prefix_caching=caching, **settings)
     outputs = run(llm, [3] * 15 + [1, 0])
-    assert llm.engine.scheduler.preemptions > 0
+    assert llm.core.scheduler.preemptions > 0
     assert any(output.num_cached_tokens for output in outputs) == caching
 
 

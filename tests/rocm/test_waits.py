@@ -35,7 +35,9 @@ def test_the_host_does_not_wait_before_the_ids_are_sampled(tiny, monkeypatch, se
         return call
 
     # A step begins by waiting for the one before.
-    monkeypatch.setattr(llm.runner.device, "synchronize", noting(llm.runner.device.synchronize))
+    monkeypatch.setattr(
+        llm.core.runner.device, "synchronize", noting(llm.core.runner.device.synchronize)
+    )
     monkeypatch.setattr(ops, "sample", noting(ops.sample))
     llm.generate([[1, 2], [3], [4]], SamplingParams(max_tokens=4, ignore_eos=True))
     prefill, _, *decodes = (

@@ -8,7 +8,6 @@ from tqdm import trange
 
 from fastdeploy_rocm.engine.sampling_params import SamplingParams
 from fastdeploy_rocm.entrypoints.llm import LLM
-from fastdeploy_rocm.model_executor import ops
 
 from .limits import Machine
 from .timing import Round, time_round
@@ -27,7 +26,7 @@ class Result:
     def as_json(self) -> dict[str, Any]:
         latencies = [phases["total"].seconds for phases in self.rounds]
         best, requests = min(latencies), self.workload.requests
-        device, phases = self.machine.device, {}
+        model, phases = self.machine.facts, {}
         for name in self.rounds[0]:
             phase = max((each[name] for each in self.rounds), key=lambda phase: phase.rate)
             limit = phase.limit(self.machine)
@@ -36,10 +35,11 @@ class Result:
             "version": FORMAT_VERSION,
             "model": self.model,
             "workload": self.workload.model_dump(),
-            "device": "rocm" if device.is_gpu else "cpu",
-            "gpu": str(device) if device.is_gpu else None,
-            "isa": ops.isa(),
-            "num_threads": ops.num_threads(),
+            "device": "rocm" if model.is_gpu else "cpu",
+            "gpu": model.device if model.is_gpu else None,
+            "isa": model.isa,
+            "num_threads": model.num_threads,
+            "ranks": model.ranks,
             "peak_gflops": self.machine.flops / 1e9,
             "bandwidth_gb_per_s": self.machine.bandwidth / 1e9,
             "phases": phases,
@@ -80,7 +80,7 @@ def run_benchmark(llm: LLM, workload: Workload) -> Result:
         top_p=workload.top_p,
         seed=0,
     )
-    machine, rounds = Machine(llm.runner.device), []
+    machine, rounds = Machine(llm.core), []
     total = workload.num_iters_warmup + workload.num_iters
     for _ in trange(total, desc="Rounds", leave=False, disable=None):
         machine.measure()

@@ -2,13 +2,14 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import Any, cast
 
+from fastdeploy_rocm.engine.core import Core, Done
 from fastdeploy_rocm.engine.sampling_params import SamplingParams
 from fastdeploy_rocm.entrypoints.llm import LLM
-from fastdeploy_rocm.model_executor.ops.probes import experts_read
-from fastdeploy_rocm.worker.step import Chunk, ChunkResult
+from fastdeploy_rocm.worker.facts import Work
 
-from .limits import Machine, ModelCost, Work
+from .limits import Machine
 
 
 @dataclass
@@ -30,25 +31,30 @@ Round = dict[str, Phase]
 
 
 class _Meter:
-    """Stands between engine and worker. All time since the last step counts towards the next."""
+    """Stands in for the core. All time since the last step counts towards the next."""
 
-    def __init__(self, llm: LLM) -> None:
-        self._runner, self._cost = llm.runner, ModelCost.of(llm.runner.model)
+    def __init__(self, core: Core) -> None:
+        self._core = core
         self.phases: Round = {"prefill": Phase(), "decode": Phase(), "total": Phase()}
         self._name = "prefill"
-        self._experts, self._clock = experts_read(self._runner.device), time.perf_counter()
+        self._experts, self._clock = core.experts_read(), time.perf_counter()
 
-    def step(self, chunks: list[Chunk]) -> list[ChunkResult]:
-        results = self._runner.step(chunks)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._core, name)
+
+    def advance(self) -> Done:
+        if not (done := self._core.advance()):
+            return done
+        chunks = [chunk for _, chunk, _ in done]
         self._name = "prefill" if any(c.is_prefill for c in chunks) else "decode"
-        tokens = sum(chunk.end - chunk.start for chunk in chunks)
-        before, self._experts = self._experts, experts_read(self._runner.device)
-        work = self._cost.step(tokens, sum(c.samples for c in chunks), self._experts - before)
+        tokens, sampled = sum(c.end - c.start for c in chunks), sum(c.samples for c in chunks)
+        before, self._experts = self._experts, self._core.experts_read()
+        work = self._core.facts.cost.step(tokens, sampled, self._experts - before)
         for name in (self._name, "total"):
             self.phases[name].tokens += tokens
             self.phases[name].steps.append(work)
         self.book_time()
-        return results
+        return done
 
     def book_time(self) -> None:
         before, self._clock = self._clock, time.perf_counter()
@@ -57,10 +63,11 @@ class _Meter:
 
 
 def time_round(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> Round:
-    llm.engine.worker = meter = _Meter(llm)
+    meter = _Meter(llm.core)
+    llm.engine.core = cast(Core, meter)
     try:
         llm.generate(prompts, params, use_tqdm=False)
         meter.book_time()
     finally:
-        llm.engine.worker = llm.runner
+        llm.engine.core = llm.core
     return {name: phase for name, phase in meter.phases.items() if phase.tokens}

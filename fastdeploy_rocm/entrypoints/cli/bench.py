@@ -57,7 +57,7 @@ def _run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--output-json: there is no folder {path.parent}")
     llm = fastdeploy_rocm.LLM(**settings)
 
-    from fastdeploy_rocm.entrypoints.bench.run import run_benchmark  # imports Paddle
+    from fastdeploy_rocm.entrypoints.bench.run import run_benchmark
 
     result = run_benchmark(llm, workload)
     print(result)

@@ -8,7 +8,10 @@ from typing import Any, get_origin
 from pydantic_core import PydanticUndefined
 
 from fastdeploy_rocm.config import EngineConfig, read_settings
+from fastdeploy_rocm.parallel_config import ParallelConfig
 from fastdeploy_rocm.validation import Settings
+
+SHORT_FLAGS = {"tensor_parallel_size": "-tp", "data_parallel_size": "-dp"}
 
 
 def add_flags(
@@ -26,8 +29,8 @@ def add_flags(
             options = {"action": argparse.BooleanOptionalAction}
         elif get_origin(field.annotation) is list:
             options |= {"action": "append"}
-        flag = "--" + name.replace("_", "-")
-        group.add_argument(flag, default=argparse.SUPPRESS, help=text, **options)
+        flags = filter(None, ("--" + name.replace("_", "-"), SHORT_FLAGS.get(name)))
+        group.add_argument(*flags, default=argparse.SUPPRESS, help=text, **options)
 
 
 def given(arguments: argparse.Namespace, settings: type[Settings]) -> dict[str, Any]:
@@ -38,7 +41,9 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="Engine settings in YAML. Flags win."
     )
-    add_flags(parser, "engine", EngineConfig)
+    own = [name for name in EngineConfig.model_fields if name not in ParallelConfig.model_fields]
+    add_flags(parser, "engine", EngineConfig, own)
+    add_flags(parser, "ranks", ParallelConfig)
 
 
 def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -67,16 +67,24 @@ def _settings(arguments: argparse.Namespace, own: type[_Config]) -> tuple[Engine
 
 def _serve(arguments: argparse.Namespace) -> int:
     engine, config = _settings(arguments, ServerConfig)
+    from fastdeploy_rocm.engine.ranks.meeting import follow, follows
     from fastdeploy_rocm.entrypoints.openai.server import serve
 
-    serve(engine, config, notify)
+    if follows(engine):
+        follow(engine)
+    else:
+        serve(engine, config, notify)
     return 0
 
 
 def _run_batch(arguments: argparse.Namespace) -> int:
     engine, options = _settings(arguments, ReplyConfig)
+    from fastdeploy_rocm.engine.ranks.meeting import follow, follows
     from fastdeploy_rocm.entrypoints.openai.batch import run_batch
 
+    if follows(engine):
+        follow(engine)
+        return 0
     target: Path = arguments.output_file
     if target.is_dir() or not target.parent.is_dir():
         raise ValueError(f"--output-file: {target} is a folder, or lies in none")

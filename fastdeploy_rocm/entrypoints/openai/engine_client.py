@@ -3,10 +3,9 @@
 import asyncio
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import msgspec
@@ -22,13 +21,8 @@ from fastdeploy_rocm.worker.step import ChunkResult
 from .errors import ApiError
 from .metrics import Metrics
 
-# After this long without a heartbeat, or within one step, the engine counts as stuck.
-SILENCE_SECONDS, STEP_SECONDS = 10, 300
-# The engine must import the package that we did, wherever it was started from.
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[2:]; import runpy; "
-    "runpy.run_module('fastdeploy_rocm.engine.process', run_name='__main__')"
-)
+# After this long without a heartbeat, the engine counts as stuck.
+SILENCE_SECONDS = 10
 
 
 class Generation:
@@ -90,7 +84,7 @@ class EngineClient:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path],
+                messages.python_command("fastdeploy_rocm.engine.process", str(theirs.fileno())),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # a terminal's Ctrl-C is for us alone
@@ -105,7 +99,9 @@ class EngineClient:
 
     async def run(self) -> None:
         """Handles the engine's messages. Raises ValueError, with the cause, when it ends."""
-        reader, self._writer = await asyncio.open_unix_connection(sock=self._socket, limit=1 << 22)
+        reader, self._writer = await asyncio.open_unix_connection(
+            sock=self._socket.dup(), limit=1 << 22
+        )
         self._send(Start(self._config.model_dump(exclude_unset=True)))
         decode = msgspec.msgpack.Decoder(messages.FromEngine).decode
         try:
@@ -114,10 +110,8 @@ class EngineClient:
                 match decode(await reader.readexactly(size)):
                     case Progress() as progress:
                         self._advance(progress)
-                    case Heartbeat(seconds):
-                        self._healthy_until = time.monotonic() + (
-                            SILENCE_SECONDS if seconds < STEP_SECONDS else 0
-                        )
+                    case Heartbeat(is_healthy):
+                        self._healthy_until = time.monotonic() + SILENCE_SECONDS * is_healthy
                     case Ready() as ready:
                         self._metrics.describe(self._config, ready.num_blocks)
                         self._refusal, self._healthy_until = (
@@ -126,6 +120,7 @@ class EngineClient:
                         )
                         self._ready.set_result(ready)
                     case Failed(message):
+                        self.refuse_all(f"the engine has stopped: {message}")
                         raise ValueError(message)
         except (asyncio.IncompleteReadError, ConnectionError):
             status = await asyncio.to_thread(self._process.wait)
@@ -144,8 +139,15 @@ class EngineClient:
             prompt.generation.fail(ApiError(503, reason))
 
     def close(self) -> None:
+        if self._config.world_size > 1:
+            # It then ends its ranks, and tells the other hosts that nothing has failed.
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(3)
         self._process.kill()
         self._process.wait()
+        self._socket.close()
 
     @contextmanager
     def generate(self, requests: list[Request], constraint_field: str) -> Iterator[Generation]:

@@ -13,7 +13,7 @@ _GAUGES = {
     "num_requests_waiting": "Completions in the queue.",
     "gpu_cache_usage_perc": "The share of KV blocks in use, from 0 to 1.",
     "batch_size": "Completions in the batch.",
-    "max_batch_size": "max_num_seqs.",
+    "max_batch_size": "max_num_seqs, times the replicas.",
     "available_batch_size": "Room for more completions in the batch.",
     "available_gpu_block_num": "KV blocks that no request holds, cached prefixes included.",
     "free_gpu_block_num": "KV blocks that no request holds, cached prefixes included.",
@@ -75,7 +75,8 @@ class Metrics:
         self._token_gap = 0.0
 
     def describe(self, config: EngineConfig, blocks: int) -> None:
-        self._blocks, self._batch = blocks, config.max_num_seqs
+        blocks *= config.data_parallel_size
+        self._blocks, self._batch = blocks, config.max_num_seqs * config.data_parallel_size
         self._progress = Progress([], [], [], 0, 0, blocks)
         names = ("block_size", "enable_prefix_caching", "gpu_memory_utilization")
         labels = {name: str(getattr(config, name)) for name in names} | {

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-_INTERNAL = "the engine uses no ports"
+_INTERNAL = "one host needs no ports, and several meet at master_port"
 _CHUNKED = "prompts are always read in chunks of max_num_batched_tokens"
 _SWAP = "preempted requests are recomputed"
 _ALWAYS = "that is always so"
@@ -38,22 +38,17 @@ NO_JOB = {
     "load_choices": "there is one loader",
     "use_warmup": "graphs are captured at load",
     "graph_optimization_config": "decode steps replay as graphs unless enforce_eager is set",
-    "disable_custom_all_reduce": "there is one rank",
+    "disable_custom_all_reduce": "sums are always made in the order of the ranks",
     "lm_head_fp32": "logits are always fp32",
     "cache_transfer_protocol": "the cache is never transferred",
 }
 
 # The feature, and the values that do not ask for it.
 MISSING: dict[str, tuple[str, tuple[str, ...]]] = {
-    "tensor_parallel_size": ("tensor parallelism", ("1",)),
-    "data_parallel_size": ("data parallelism", ("1",)),
-    "local_data_parallel_id": ("data parallelism", ("0",)),
+    "local_data_parallel_id": ("a server for each replica, where one serves all", ("0",)),
     "pipeline_parallel_size": ("pipeline parallelism", ("1",)),
-    "enable_expert_parallel": ("expert parallelism", ()),
-    "use_internode_ll_two_stage": ("expert parallelism", ()),
     "enable_eplb": ("expert load balancing", ()),
     "eplb_config": ("expert load balancing", ()),
-    "ips": ("serving on several hosts", ()),
     "splitwise_role": (_DISAGGREGATION, ("mixed",)),
     "router": (_DISAGGREGATION, ()),
     "scheduler_name": (_DISAGGREGATION, ("local",)),
@@ -70,10 +65,8 @@ _OFF = ("none", "false", "", "{}")
 
 SWITCHES = {
     name for name in (*NO_JOB, *MISSING) if name.startswith(("enable_", "disable_", "trust_"))
-} | {"lm_head_fp32", "use_internode_ll_two_stage", "dynamic_load_weight"}
+} | {"lm_head_fp32", "dynamic_load_weight"}
 SHORT_FLAGS = {
-    "tensor_parallel_size": "-tp",
-    "data_parallel_size": "-dp",
     "pipeline_parallel_size": "-pp",
 }
 

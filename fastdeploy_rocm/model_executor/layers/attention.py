@@ -1,9 +1,13 @@
 """Grouped-query attention over the paged cache."""
 
+import numpy as np
+from numpy.typing import NDArray
 from paddle import Tensor, nn
 
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
+from fastdeploy_rocm.model_executor.loader.stored import Part
+from fastdeploy_rocm.parallel_config import share
 
 from .batch import Batch, Outputs
 from .config import DecoderConfig
@@ -11,18 +15,39 @@ from .linear import Linear
 
 
 class Attention(nn.Layer):
+    """Holds this rank's heads. Where ranks outnumber KV heads, several hold the same one."""
+
     def __init__(
-        self, plan: LoadPlan, name: str, config: DecoderConfig, scale: float | None = None
+        self,
+        plan: LoadPlan,
+        name: str,
+        config: DecoderConfig,
+        scale: float | None = None,
+        output_bias: bool = True,
     ) -> None:
         super().__init__()
-        self.heads, self.kv_heads = config.num_attention_heads, config.kv_heads
-        self.head_dim, self.device = config.head_size, plan.device
-        self.scale = self.head_dim**-0.5 if scale is None else scale
-        hidden, bias = config.hidden_size, config.attention_bias
-        heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
-        sizes = {f"{name}.{part}_proj": count * self.head_dim for part, count in heads.items()}
-        self.qkv_proj = Linear(plan, sizes, hidden, bias)
-        self.o_proj = Linear(plan, {f"{name}.o_proj": hidden}, self.heads * self.head_dim, bias)
+        tp, hidden, size = plan.groups.tp, config.hidden_size, config.head_size
+        all_heads, all_kv_heads = config.num_attention_heads, config.kv_heads
+        heads, sharing = share(all_heads, tp.rank, tp.world_size), all_heads // all_kv_heads
+        kv_heads = range(heads[0] // sharing, heads[-1] // sharing + 1)
+        self.heads, self.kv_heads = len(heads), len(kv_heads)
+        self.head_dim, self.device = size, plan.device
+        self.scale = size**-0.5 if scale is None else scale
+
+        def rows(part: str, count: int, own: range, order: NDArray[np.int64]) -> Part:
+            whole = Part(f"{name}.{part}_proj.weight", (count * size, hidden))
+            return whole.with_rows(np.add.outer(np.array(own) * size, order).ravel().tolist())
+
+        turned = config.rope_parameters.column_order(size)
+        qkv = [
+            rows("q", all_heads, heads, turned),
+            rows("k", all_kv_heads, kv_heads, turned),
+            rows("v", all_kv_heads, kv_heads, np.arange(size)),
+        ]
+        self.qkv_proj = Linear(plan, qkv, config.attention_bias)
+        output = Part(f"{name}.o_proj.weight", (hidden, all_heads * size))
+        output = output.with_columns(range(heads.start * size, heads.stop * size))
+        self.o_proj = Linear(plan, [output], config.attention_bias and output_bias)
         plan.ignore(f"{name}.rotary_emb.inv_freq")  # some checkpoints store what the config implies
 
     def new_cache(self, slots: int) -> Tensor:
@@ -31,7 +56,7 @@ class Attention(nn.Layer):
     def forward(
         self, x: Tensor, batch: Batch, rotary: Tensor, cache: Tensor, outputs: Outputs | None
     ) -> Tensor:
-        """bf16 [T, H] -> bf16 [T, H], or only the rows of `outputs`. Caches all T either way."""
+        """bf16 [T, H] -> this rank's term of it, for all rows or those of `outputs`. Caches all T."""
         q = ops.rotary_cache(
             self.qkv_proj(x, fp32_out=True), rotary, batch.slots, cache, self.heads
         )

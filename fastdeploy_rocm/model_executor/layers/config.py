@@ -1,14 +1,40 @@
 """The part of config.json that all decoder families share."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, model_validator
+
+from fastdeploy_rocm.parallel_config import ModelShape
 
 from .rotary import RopeConfig
 
 # Far above any model, and low enough that a damaged file is refused at once.
 Count = Annotated[int, Field(ge=1, le=1 << 10)]
 Size = Annotated[int, Field(ge=1, le=1 << 24)]
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    """What a model's MoE layers have in common."""
+
+    hidden: int
+    experts: int
+    top_k: int
+    width: int
+    # noaux_tc: sigmoid, with a bias. group_limited_greedy: softmax. greedy: a normalised softmax,
+    # perhaps with a bias, to which the settings below do not apply.
+    topk_method: str = "greedy"
+    n_group: int = 1
+    topk_group: int = 1
+    routed_scaling_factor: float = 1.0
+    renormalize: bool = True
+
+    def __post_init__(self) -> None:
+        if self.experts % self.n_group or self.topk_group > self.n_group:
+            raise ValueError("n_group must divide the experts, and be at least topk_group")
+        if self.top_k > self.experts // self.n_group * self.topk_group:
+            raise ValueError("num_experts_per_tok exceeds the experts that a token can choose from")
 
 
 class DecoderConfig(BaseModel):
@@ -29,6 +55,7 @@ class DecoderConfig(BaseModel):
     attention_bias: bool = False
     tie_word_embeddings: bool = False
     rope_parameters: RopeConfig
+    num_max_dispatch_tokens_per_rank: int | None = Field(default=None, ge=1, le=4096)
 
     @property
     def kv_heads(self) -> int:
@@ -37,6 +64,16 @@ class DecoderConfig(BaseModel):
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def moe(self) -> MoeSpec | None:
+        return None
+
+    @property
+    def shape(self) -> ModelShape:
+        moe, dense = self.moe, self.intermediate_size
+        experts, width = (moe.experts, min(dense, moe.width)) if moe else (0, dense)
+        return ModelShape(self.num_attention_heads, self.kv_heads, experts, width, self.vocab_size)
 
     @model_validator(mode="before")
     @classmethod
@@ -54,9 +91,12 @@ class DecoderConfig(BaseModel):
         return values | {"rope_parameters": given}
 
     @model_validator(mode="after")
-    def _heads_fit(self) -> "DecoderConfig":
+    def _sizes_fit(self) -> "DecoderConfig":
+        self.moe  # noqa: B018  (which checks itself)
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if self.head_size not in range(2, 257, 2):
             raise ValueError(f"head_dim must be even and at most 256; got {self.head_size}")
+        if self.rope_parameters.rotated(self.head_size) % 2:
+            raise ValueError("partial_rotary_factor must leave an even number of columns to rotate")
         return self

@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 
 from paddle import Tensor, nn
 
+from fastdeploy_rocm.distributed.dp_utils import TokenLayout
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
 
 from .attention import Attention
-from .batch import Batch, Outputs
+from .batch import Batch
 from .config import DecoderConfig
-from .linear import Linear
 from .norm import AddRMSNorm
+from .vocabulary import Vocabulary
 
 
 class DecoderLayer(nn.Layer):
@@ -30,27 +31,31 @@ class DecoderLayer(nn.Layer):
         residual: Tensor,
         delta: Tensor | None,
         batch: Batch,
+        layout: TokenLayout,
         rotary: Tensor,
         cache: Tensor,
-        outputs: Outputs | None,
+        is_last: bool,
     ) -> tuple[Tensor, Tensor]:
         """Returns the residual, and the FFN's output, which the next norm adds to it."""
+        # Of the other tokens, later steps need only the last layer's keys and values.
+        outputs, kept = (batch.outputs, layout.of_outputs) if is_last else (None, layout)
         residual, x, _ = self.input_layernorm(residual, delta)
-        attended = self.self_attn(x, batch, rotary, cache, outputs)
+        attended = self.self_attn(layout.gather(x, layout.tp), batch, rotary, cache, outputs)
         if outputs is not None:
-            residual = ops.take_rows(residual, outputs.rows)
+            residual = kept.take(ops.take_rows(layout.gather(residual, layout.tp), outputs.rows))
+        attended = kept.reduce(attended, layout.tp)
         normed = self.post_attention_layernorm(residual, attended, self.mlp.needs_fp32_input)
-        return normed.residual, self.mlp(normed)
+        return normed.residual, self.mlp(normed, kept)
 
 
 class CausalLM(nn.Layer):
-    """`blocks` gives the attention and the FFN of the layer with a given checkpoint name."""
+    """`blocks` gives the attention and the FFN of the layer with an index and a checkpoint name."""
 
     def __init__(
         self,
         plan: LoadPlan,
         config: DecoderConfig,
-        blocks: Callable[[str], tuple[Attention, nn.Layer]],
+        blocks: Callable[[int, str], tuple[Attention, nn.Layer]],
         embedding_scale: float = 1.0,
         residual_scale: float = 1.0,
         logits_scale: float = 1.0,
@@ -62,17 +67,19 @@ class CausalLM(nn.Layer):
         def norm(name: str) -> AddRMSNorm:
             return AddRMSNorm(plan, name, hidden, config.rms_norm_eps, residual_scale)
 
-        self.embed_tokens = Linear(plan, {"model.embed_tokens": vocab}, hidden)
+        self.embed_tokens = Vocabulary(plan, "model.embed_tokens", vocab, hidden)
         frequencies = config.rope_parameters.frequencies(config.head_size)
         self.frequencies = plan.device.fetch(ops.share_array(frequencies))
         names = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
-        self.layers = nn.LayerList([DecoderLayer(name, norm, *blocks(name)) for name in names])
+        self.layers = nn.LayerList(
+            [DecoderLayer(name, norm, *blocks(index, name)) for index, name in enumerate(names)]
+        )
         self.norm = norm("model.norm")
         if config.tie_word_embeddings:
             plan.allow_copy("lm_head.weight", of="model.embed_tokens.weight")
             self.lm_head = self.embed_tokens
         else:
-            self.lm_head = Linear(plan, {"lm_head": vocab}, hidden)
+            self.lm_head = Vocabulary(plan, "lm_head", vocab, hidden)
 
     def new_caches(self, slots: int) -> list[Tensor]:
         return [layer.self_attn.new_cache(slots) for layer in self.layers]
@@ -81,17 +88,21 @@ class CausalLM(nn.Layer):
         slots = 256  # a whole number of the groups that the layout stores
         return sum(2 * math.prod(cache.shape) for cache in self.new_caches(slots)) // slots
 
-    def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+    def forward(self, batch: Batch, layout: TokenLayout, caches: Sequence[Tensor]) -> Tensor:
         """The final hidden states of the batch's outputs, bf16 [outputs, H]."""
-        residual = ops.embedding(batch.token_ids, self.embed_tokens.weight, self.embedding_scale)
+        residual = self.embed_tokens.embed(batch.token_ids, layout, self.embedding_scale)
         rotary = ops.rotary_table(batch.queries.positions, self.frequencies)
         delta = None
         for layer, cache in zip(self.layers, caches, strict=True):
-            # Of the other tokens, later steps need only the last layer's keys and values.
-            outputs = batch.outputs if cache is caches[-1] else None
-            residual, delta = layer(residual, delta, batch, rotary, cache, outputs)
-        return self.norm(residual, delta).bf16
+            residual, delta = layer(
+                residual, delta, batch, layout, rotary, cache, cache is caches[-1]
+            )
+        return layout.of_outputs.gather(self.norm(residual, delta).bf16, layout.tp)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         """bf16 [rows, H] -> fp32 [rows, vocabulary]."""
-        return self.lm_head(hidden, self.logits_scale, fp32_out=True)
+        return self.lm_head.logits(hidden, self.logits_scale)
+
+    def serve_logits(self) -> None:
+        """Every rank ends a step with this, since others may need its part of the head."""
+        self.lm_head.serve(self.logits_scale)

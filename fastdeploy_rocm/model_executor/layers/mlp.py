@@ -1,12 +1,51 @@
-"""The dense gated FFN."""
+"""Gated FFNs: the dense one, and the weights of experts."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 from paddle import Tensor, nn
 
+from fastdeploy_rocm.distributed import Group
+from fastdeploy_rocm.distributed.dp_utils import TokenLayout
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
+from fastdeploy_rocm.model_executor.loader.stored import Part
+from fastdeploy_rocm.parallel_config import share
 
 from .linear import load_packed
 from .norm import Normed
+
+
+class FfnParts(NamedTuple):
+    gate: Part  # [width, H]
+    up: Part  # [width, H]
+    down: Part  # [H, width]
+
+    @classmethod
+    def under(cls, name: str, hidden: int, width: int) -> "FfnParts":
+        return cls(
+            Part(f"{name}.gate_proj.weight", (width, hidden)),
+            Part(f"{name}.up_proj.weight", (width, hidden)),
+            Part(f"{name}.down_proj.weight", (hidden, width)),
+        )
+
+
+class Ffns:
+    """FFNs of one shape. Each rank of the group holds a slice of their width."""
+
+    def __init__(self, plan: LoadPlan, ffns: Sequence[FfnParts], group: Group) -> None:
+        hidden, width = ffns[0].down.shape
+        own = share(width, group.rank, group.world_size)
+        self.whole_size = 3 * hidden * width  # of one
+        self.weights = weights = ops.PackedExperts(len(ffns), hidden, len(own), plan.device)
+        for slot, (gate, up, down) in enumerate(ffns):
+            load_packed(plan, [gate.with_rows(own)], partial(weights.write_gate, expert=slot))
+            load_packed(plan, [up.with_rows(own)], partial(weights.write_up, expert=slot))
+            load_packed(plan, [down.with_columns(own)], partial(weights.write_down, expert=slot))
+
+    def run(self, x: Tensor, ids: Tensor | None = None, sparsity: int = 0) -> Tensor:
+        return ops.expert_ffn(x, ids, self.weights, sparsity)
 
 
 class GatedMLP(nn.Layer):
@@ -14,12 +53,10 @@ class GatedMLP(nn.Layer):
 
     needs_fp32_input = False
 
-    def __init__(self, plan: LoadPlan, name: str, hidden: int, width: int) -> None:
+    def __init__(self, plan: LoadPlan, parts: FfnParts) -> None:
         super().__init__()
-        self.weights = weights = ops.PackedExperts(1, hidden, width, plan.device)
-        load_packed(plan, {f"{name}.gate_proj.weight": (width, hidden)}, weights.write_gate)
-        load_packed(plan, {f"{name}.up_proj.weight": (width, hidden)}, weights.write_up)
-        load_packed(plan, {f"{name}.down_proj.weight": (hidden, width)}, weights.write_down)
+        self.group = plan.groups.dense
+        self.ffn = Ffns(plan, [parts], self.group)
 
-    def forward(self, x: Normed) -> Tensor:
-        return ops.expert_ffn(x.bf16, None, self.weights)
+    def forward(self, x: Normed, layout: TokenLayout) -> Tensor:
+        return layout.reduce(self.ffn.run(layout.gather(x.bf16, self.group)), self.group)

@@ -6,6 +6,7 @@ from paddle import Tensor, nn
 
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
+from fastdeploy_rocm.model_executor.loader.stored import Part
 
 from .linear import fp32_weight
 
@@ -25,7 +26,7 @@ class AddRMSNorm(nn.Layer):
         self, plan: LoadPlan, name: str, size: int, epsilon: float, delta_scale: float
     ) -> None:
         super().__init__()
-        self.weight = fp32_weight(plan, {f"{name}.weight": (size,)})
+        self.weight = fp32_weight(plan, [Part(f"{name}.weight", (size,))])
         self.epsilon, self.delta_scale = epsilon, delta_scale
 
     def forward(self, residual: Tensor, delta: Tensor | None, keep_fp32: bool = False) -> Normed:

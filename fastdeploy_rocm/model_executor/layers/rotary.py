@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, PositiveFloat, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
 _REQUIRED = {
     "default": (),
@@ -18,7 +18,7 @@ class RopeConfig(BaseModel):
 
     rope_type: Literal["default", "linear", "llama3"] = "default"
     rope_theta: PositiveFloat = 10_000.0
-    partial_rotary_factor: Literal[1] = 1
+    partial_rotary_factor: float = Field(default=1, gt=0, le=1)
     factor: PositiveFloat = 1.0
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
@@ -33,9 +33,19 @@ class RopeConfig(BaseModel):
             raise ValueError("high_freq_factor must exceed low_freq_factor")
         return self
 
+    def rotated(self, head_dim: int) -> int:
+        """The leading columns of a head that turn."""
+        return int(head_dim * self.partial_rotary_factor)
+
+    def column_order(self, head_dim: int) -> NDArray[np.int64]:
+        """The kernel pairs a head's halves, so queries and keys are loaded in this order."""
+        turning, still = np.split(np.arange(head_dim), [self.rotated(head_dim)])
+        return np.hstack([turning.reshape(2, -1), still.reshape(2, len(still) // 2)]).ravel()
+
     def frequencies(self, head_dim: int) -> NDArray[np.float32]:
         """Radians per position, [head_dim / 2]."""
-        base = self.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim)
+        rotated = self.rotated(head_dim)
+        base = self.rope_theta ** -(np.arange(0, rotated, 2) / rotated)
         if self.rope_type == "linear":
             base = base / self.factor
         elif self.rope_type == "llama3":
@@ -43,4 +53,4 @@ class RopeConfig(BaseModel):
             turns = base * self.original_max_position_embeddings / (2 * np.pi)
             limits = self.low_freq_factor, self.high_freq_factor
             base = base * np.interp(turns, limits, (1 / self.factor, 1))
-        return base.astype(np.float32)
+        return np.pad(base, (0, (head_dim - rotated) // 2)).astype(np.float32)

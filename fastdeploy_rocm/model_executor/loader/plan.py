@@ -1,7 +1,7 @@
 """What a model's layers expect of a checkpoint, checked in full before anything is read."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,45 +9,51 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from fastdeploy_rocm.model_executor.ops import Device
+from fastdeploy_rocm.distributed import Groups
 
-from .stored import StoredTensor, chunks, list_tensors
+from .stored import Part, StoredPart, StoredTensor, chunks, list_tensors
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
 # Each holds a slice of a tensor, and more would only wait for the disk.
 MAX_THREADS = 8
 
-Shapes = dict[str, tuple[int, ...]]
-Load = Callable[[list[StoredTensor]], None]
+Load = Callable[[list[StoredPart]], None]
 
 
 @dataclass(frozen=True)
 class _Step:
-    shapes: Shapes
+    parts: Sequence[Part]
     load: Load
 
     @property
     def bf16_bytes(self) -> int:
-        return 2 * sum(map(math.prod, self.shapes.values()))
+        return 2 * sum(math.prod(part.shape) for part in self.parts)
 
 
 class LoadPlan:
-    def __init__(self, device: Device) -> None:
-        self.device = device  # where the layers put their weights
+    def __init__(self, groups: Groups) -> None:
+        # Which share of the weights the layers take, and where they put it.
+        self.groups, self.device = groups, groups.device
         self._steps: list[_Step] = []
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self._copies: dict[str, str] = {}
-        self._ignored: set[str] = set()
+        self._ignored: tuple[str, ...] = ()
 
-    def expect(self, shapes: Shapes, load: Load) -> None:
-        """`load` will be called, on some thread, with these tensors in this order."""
-        self._steps.append(_Step(shapes, load))
+    def check(self, parts: Iterable[Part]) -> None:
+        """These tensors must be there, whether or not this rank reads any of them."""
+        self._shapes |= {part.name: part.stored_shape for part in parts}
+
+    def expect(self, parts: Sequence[Part], load: Load) -> None:
+        """`load` will be called, on some thread, with these parts in this order."""
+        self.check(parts)
+        self._steps.append(_Step(parts, load))
 
     def allow_copy(self, name: str, of: str) -> None:
         """A tied tensor may be stored twice, provided that the two are equal."""
         self._copies[name] = of
 
-    def ignore(self, name: str) -> None:
-        self._ignored.add(name)
+    def ignore(self, prefix: str) -> None:
+        self._ignored += (prefix,)
 
     @property
     def weight_bytes(self) -> int:
@@ -58,7 +64,7 @@ class LoadPlan:
         self._check(stored)
 
         def load(step: _Step) -> int:
-            step.load([stored[name] for name in step.shapes])
+            step.load([StoredPart(stored[part.name].file, part) for part in step.parts])
             return step.bf16_bytes
 
         progress = tqdm(
@@ -74,11 +80,14 @@ class LoadPlan:
                 progress.update(loaded)
 
     def _check(self, stored: dict[str, StoredTensor]) -> None:
-        wanted = {name: shape for step in self._steps for name, shape in step.shapes.items()}
+        wanted = dict(self._shapes)
         copies = {name: of for name, of in self._copies.items() if name in stored}
         wanted |= {name: wanted[of] for name, of in copies.items()}
         _refuse([name for name in wanted if name not in stored], "lacks")
-        _refuse(sorted(stored.keys() - wanted.keys() - self._ignored), "holds the unexpected")
+        extra = sorted(stored.keys() - wanted.keys())
+        _refuse(
+            [name for name in extra if not name.startswith(self._ignored)], "holds the unexpected"
+        )
         for name, shape in wanted.items():
             tensor = stored[name]
             if tensor.shape != shape:
@@ -89,7 +98,8 @@ class LoadPlan:
             if tensor.dtype not in FLOAT_TYPES:
                 raise ValueError(f"tensor '{name}' is {tensor.dtype}, not {'/'.join(FLOAT_TYPES)}")
         for name, of in copies.items():
-            pairs = zip(chunks([stored[name]]), chunks([stored[of]]), strict=True)
+            both = (StoredPart(stored[each].file, Part(each, wanted[of])) for each in (name, of))
+            pairs = zip(*(chunks([each]) for each in both), strict=True)
             if not all(np.array_equal(copy, original) for (_, copy), (_, original) in pairs):
                 raise ValueError(f"config.json ties tensor '{name}' to '{of}', but the two differ")
 

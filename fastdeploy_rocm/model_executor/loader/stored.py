@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,54 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
 
-    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """A range of the first axis."""
+
+@dataclass(frozen=True)
+class Part:
+    """What a layer wants of a checkpoint's tensor. None is all."""
+
+    name: str
+    stored_shape: tuple[int, ...]
+    matrix: int | None = None  # of a stack
+    rows: Sequence[int] | None = None
+    columns: range | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        whole = self.stored_shape[self.matrix is not None :]
+        cuts = (self.rows, self.columns)[: len(whole)]
+        return *(
+            size if cut is None else len(cut) for size, cut in zip(whole, cuts, strict=False)
+        ), *whole[2:]
+
+    def with_rows(self, rows: Sequence[int]) -> "Part":
+        return replace(self, rows=rows if self.rows is None else [self.rows[row] for row in rows])
+
+    def with_columns(self, columns: range) -> "Part":
+        return replace(self, columns=columns)
+
+
+@dataclass(frozen=True)
+class StoredPart:
+    file: Path
+    part: Part
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.part.shape
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """A range of its rows."""
+        part = self.part
+        rows = np.asarray((range(stop) if part.rows is None else part.rows)[start:stop])
+        first, end = int(rows.min()), int(rows.max()) + 1
+        index: list[int | slice] = [] if part.matrix is None else [part.matrix]
+        index.append(slice(first, end))
+        if part.columns is not None and len(part.columns) < part.stored_shape[-1]:
+            index.append(slice(part.columns.start, part.columns.stop))
         # Opened each time, because pages of a mapping that stays open count as our memory.
         with safe_open(self.file, "numpy") as file:
-            return file.get_slice(self.name)[start : self.shape[0] if stop is None else stop]
+            values = file.get_slice(part.name)[tuple(index)]
+        return values if np.array_equal(rows, np.arange(first, end)) else values[rows - first]
 
 
 def list_tensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
@@ -47,9 +90,7 @@ def list_tensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def chunks(
-    tensors: Sequence[StoredTensor], multiple: int = 1
-) -> Iterator[tuple[int, NDArray[Any]]]:
+def chunks(tensors: Sequence[StoredPart], multiple: int = 1) -> Iterator[tuple[int, NDArray[Any]]]:
     """(offset, rows) over the tensors joined on their first axis; offsets divide by `multiple`."""
     step = multiple * max(1, CHUNK_ELEMENTS // (multiple * math.prod(tensors[0].shape[1:])))
     for offset in range(0, sum(tensor.shape[0] for tensor in tensors), step):

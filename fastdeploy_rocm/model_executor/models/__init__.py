@@ -10,10 +10,12 @@ from fastdeploy_rocm.model_executor.layers.config import DecoderConfig
 from fastdeploy_rocm.model_executor.layers.decoder import CausalLM
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
 
+from .glm4_moe import Glm4MoeConfig, Glm4MoeForCausalLM
 from .granite_moe import GraniteMoeConfig, GraniteMoeForCausalLM
 from .llama import LlamaConfig, LlamaForCausalLM
 
 FAMILIES: dict[str, tuple[type[DecoderConfig], Callable[[LoadPlan, Any], CausalLM]]] = {
+    "Glm4MoeForCausalLM": (Glm4MoeConfig, Glm4MoeForCausalLM),
     "GraniteMoeForCausalLM": (GraniteMoeConfig, GraniteMoeForCausalLM),
     "LlamaForCausalLM": (LlamaConfig, LlamaForCausalLM),
 }
@@ -25,8 +27,10 @@ class _Identity(BaseModel):
     quantization_config: dict[str, Any] | None = None
 
 
-def build_model(checkpoint: Checkpoint, plan: LoadPlan) -> CausalLM:
-    """The checkpoint's model. Its weights are zeros until the plan is run."""
+def read_family(
+    checkpoint: Checkpoint,
+) -> tuple[DecoderConfig, Callable[[LoadPlan, Any], CausalLM]]:
+    """The checkpoint's config, and its model's class. Weights are zeros until a plan is run."""
     identity = checkpoint.read("config.json", _Identity)
     name = identity.architectures[0] if identity.architectures else identity.model_type
     if name not in FAMILIES:
@@ -38,4 +42,4 @@ def build_model(checkpoint: Checkpoint, plan: LoadPlan) -> CausalLM:
         method = identity.quantization_config.get("quant_method", "an unnamed method")
         raise ValueError(f"'{checkpoint.name}' is quantised with {method}, which is not supported")
     config_class, model_class = FAMILIES[name]
-    return model_class(plan, checkpoint.read("config.json", config_class))
+    return checkpoint.read("config.json", config_class), model_class

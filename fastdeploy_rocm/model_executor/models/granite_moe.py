@@ -1,12 +1,15 @@
 """IBM's Granite MoE: softmax-routed experts in every layer, and four scalar multipliers."""
 
-from pydantic import PositiveFloat, model_validator
+from pydantic import PositiveFloat
 
 from fastdeploy_rocm.model_executor.layers.attention import Attention
-from fastdeploy_rocm.model_executor.layers.config import Count, DecoderConfig
+from fastdeploy_rocm.model_executor.layers.config import Count, DecoderConfig, MoeSpec
 from fastdeploy_rocm.model_executor.layers.decoder import CausalLM
-from fastdeploy_rocm.model_executor.layers.moe.moe import FusedMoE, Router, StackedExperts
+from fastdeploy_rocm.model_executor.layers.mlp import FfnParts
+from fastdeploy_rocm.model_executor.layers.moe.builder import MoeBuilder
+from fastdeploy_rocm.model_executor.layers.moe.moe import FusedMoE
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
+from fastdeploy_rocm.model_executor.loader.stored import Part
 
 
 class GraniteMoeConfig(DecoderConfig):
@@ -17,24 +20,33 @@ class GraniteMoeConfig(DecoderConfig):
     residual_multiplier: float = 1.0
     logits_scaling: PositiveFloat = 1.0
 
-    @model_validator(mode="after")
-    def _has_enough_experts(self) -> "GraniteMoeConfig":
-        if self.num_experts_per_tok > self.num_local_experts:
-            raise ValueError("num_experts_per_tok exceeds num_local_experts")
-        return self
+    @property
+    def moe(self) -> MoeSpec:
+        experts, top_k = self.num_local_experts, self.num_experts_per_tok
+        return MoeSpec(self.hidden_size, experts, top_k, self.intermediate_size)
 
 
 class GraniteMoeForCausalLM(CausalLM):
     def __init__(self, plan: LoadPlan, config: GraniteMoeConfig) -> None:
-        count, hidden = config.num_local_experts, config.hidden_size
+        count, hidden, width = (
+            config.num_local_experts,
+            config.hidden_size,
+            config.intermediate_size,
+        )
+        moe = MoeBuilder(plan, config.moe)
 
-        def blocks(layer: str) -> tuple[Attention, FusedMoE]:
+        def blocks(index: int, layer: str) -> tuple[Attention, FusedMoE]:
+            name = f"{layer}.block_sparse_moe"
+
+            def expert(matrix: int) -> FfnParts:
+                both = Part(f"{name}.input_linear.weight", (count, 2 * width, hidden), matrix)
+                down = Part(f"{name}.output_linear.weight", (count, hidden, width), matrix)
+                return FfnParts(
+                    both.with_rows(range(width)), both.with_rows(range(width, 2 * width)), down
+                )
+
             attention = Attention(plan, f"{layer}.self_attn", config, config.attention_multiplier)
-            moe = f"{layer}.block_sparse_moe"
-            router = Router(plan, f"{moe}.router.layer", count, hidden, config.num_experts_per_tok)
-            names = f"{moe}.input_linear.weight", f"{moe}.output_linear.weight"
-            experts = StackedExperts(plan, *names, count, hidden, config.intermediate_size)
-            return attention, FusedMoE(router, experts)
+            return attention, moe.layer(index, f"{name}.router.layer", expert)
 
         super().__init__(
             plan,

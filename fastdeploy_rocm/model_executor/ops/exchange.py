@@ -31,7 +31,9 @@ def post_tokens(
     """
     ids, rows, scales = (*planes, None)[:3]
     slots = first_peers_slots.start, len(first_peers_slots)
-    run_op("fd_post_tokens", outbox, windows, ids, rows, scales, sent, own, capacity, offsets, *slots)
+    run_op(
+        "fd_post_tokens", outbox, windows, ids, rows, scales, sent, own, capacity, offsets, *slots
+    )
 
 
 def post_picks(

@@ -1,58 +1,105 @@
 """The MoE layer: route, run the chosen experts, and sum their rows in pick order."""
 
+from typing import Any, Protocol
+
 from paddle import Tensor, nn
 
+from fastdeploy_rocm.distributed.dp_utils import TokenLayout
 from fastdeploy_rocm.model_executor import ops
-from fastdeploy_rocm.model_executor.layers.linear import fp32_weight
+from fastdeploy_rocm.model_executor.layers.config import MoeSpec
+from fastdeploy_rocm.model_executor.layers.mlp import Ffns
 from fastdeploy_rocm.model_executor.layers.norm import Normed
-from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
-from fastdeploy_rocm.model_executor.loader.stored import StoredTensor, chunks
+from fastdeploy_rocm.model_executor.ops import get_moe_scores, gpu
+
+__all__ = ["FusedMoE", "get_moe_scores", "select_experts"]
 
 
-class Router(nn.Layer):
-    """fp32 [T, H] -> ids and weights [T, K]: a softmax over each token's best K logits."""
+def select_experts(
+    layer: Any, gate_out: Tensor, top_k: int, live: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """fp32 [T, E] -> ids and weights [T, K], by the attributes that FastDeploy's layers have.
 
-    def __init__(self, plan: LoadPlan, name: str, experts: int, hidden: int, top_k: int) -> None:
-        super().__init__()
-        self.weight = fp32_weight(plan, {f"{name}.weight": (experts, hidden)})
-        self.top_k = top_k
+    With a `redundant_table_manger` the ids are slots. Rows that are negative in `live` get -1.
+    """
+    options: dict[str, Any] = {} if live is None else {"live": live}
+    bias, manager = layer.gate_correction_bias, layer.redundant_table_manger
+    if manager is not None:
+        _, slots, counts, load = manager.get_ep_rank_to_expert_id_list_by_layer(layer.layer_idx)
+        options |= {
+            "expert_id_to_ep_rank_array": slots,
+            "expert_in_rank_num_list": counts,
+            "tokens_per_expert_stats_list": load,
+            "redundant_ep_rank_num_plus_one": layer.fd_config.eplb_config.redundant_experts_num + 1,
+        }
+    if layer.topk_method == "noaux_tc":
+        groups, renormalize = (layer.n_group, layer.topk_group), getattr(layer, "renormalize", True)
+        _, weights, ids = get_moe_scores(
+            gate_out,
+            *groups,
+            layer.top_k,
+            layer.routed_scaling_factor,
+            bias,
+            renormalize,
+            **options,
+        )
+        return ids, weights
+    if manager is not None:
+        return gpu.moe_redundant_topk_select(
+            gating_logits=gate_out,
+            bias=bias,
+            moe_topk=top_k,
+            apply_norm_weight=True,
+            enable_softmax_top_k_fused=False,
+            **options,
+        )
+    if layer.topk_method == "group_limited_greedy":
+        rule = (
+            layer.n_group,
+            layer.topk_group,
+            top_k,
+            layer.renormalize,
+            layer.routed_scaling_factor,
+        )
+        return ops.group_limited_topk(gate_out, *rule, **options)
+    return gpu.moe_topk_select(gate_out, bias, top_k, True, False, **options)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.moe_topk_select(ops.router_logits(x, self.weight), None, self.top_k, True)
 
+class Exchange(Protocol):
+    """Brings a layer's tokens and experts together: bf16 [T, H] and logits -> bf16 [T, H]."""
 
-class StackedExperts(nn.Layer):
-    """Experts stored as two tensors: [E, 2 width, H] with the gate first, and [E, H, width]."""
-
-    def __init__(
-        self, plan: LoadPlan, gate_up: str, down: str, count: int, hidden: int, width: int
-    ) -> None:
-        super().__init__()
-        self.weights = ops.PackedExperts(count, hidden, width, plan.device)
-        shapes = {gate_up: (count, 2 * width, hidden), down: (count, hidden, width)}
-        plan.expect(dict(shapes), self._load)
-
-    def _load(self, tensors: list[StoredTensor]) -> None:
-        weights, width = self.weights, self.weights.width
-        for first, stack in chunks(tensors[:1]):
-            for expert, rows in enumerate(stack, first):
-                weights.write_gate(ops.bf16_tensor(rows[:width]), expert=expert)
-                weights.write_up(ops.bf16_tensor(rows[width:]), expert=expert)
-        for first, stack in chunks(tensors[1:]):
-            for expert, rows in enumerate(stack, first):
-                weights.write_down(ops.bf16_tensor(rows), expert=expert)
-
-    def forward(self, x: Tensor, ids: Tensor) -> Tensor:
-        return ops.expert_ffn(x, ids, self.weights)
+    def __call__(
+        self, layer: "FusedMoE", x: Tensor, gate_out: Tensor, layout: TokenLayout
+    ) -> Tensor: ...
 
 
 class FusedMoE(nn.Layer):
     needs_fp32_input = True
+    redundant_table_manger = None
 
-    def __init__(self, router: Router, experts: StackedExperts) -> None:
+    def __init__(
+        self,
+        spec: MoeSpec,
+        layer_idx: int,
+        gate: Tensor,
+        bias: Tensor | None,
+        experts: Ffns,
+        shared_experts: Ffns | None,
+        exchange: Exchange,
+    ) -> None:
         super().__init__()
-        self.router, self.experts = router, experts
+        self.spec, self.layer_idx, self.exchange = spec, layer_idx, exchange
+        self.gate, self.gate_correction_bias = gate, bias
+        self.experts, self.shared_experts = experts, shared_experts
+        self.top_k, self.topk_method, self.renormalize = (
+            spec.top_k,
+            spec.topk_method,
+            spec.renormalize,
+        )
+        self.n_group, self.topk_group = spec.n_group, spec.topk_group
+        self.routed_scaling_factor = spec.routed_scaling_factor
 
-    def forward(self, x: Normed) -> Tensor:
-        ids, weights = self.router(x.fp32)
-        return ops.moe_combine(self.experts(x.bf16, ids), ids, weights)
+    def run_shared(self, x: Tensor) -> Tensor | None:
+        return None if self.shared_experts is None else self.shared_experts.run(x)
+
+    def forward(self, x: Normed, layout: TokenLayout) -> Tensor:
+        return self.exchange(self, x.bf16, ops.router_logits(x.fp32, self.gate), layout)

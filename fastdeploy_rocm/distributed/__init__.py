@@ -1,0 +1,6 @@
+"""Ranks, their groups, and the rows that pass between them."""
+
+from .group import Group
+from .groups import Groups, init
+
+__all__ = ["Group", "Groups", "init"]

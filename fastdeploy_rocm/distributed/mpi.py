@@ -1,0 +1,93 @@
+"""Bytes between the processes of a job, over MPI, with a deadline on every wait.
+
+All is point to point on one communicator, so a subgroup costs nothing. Two ranks number the
+exchanges that they share, and must begin them in the same order.
+"""
+
+import ctypes
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+Block = tuple[int, int]
+"""An address and a number of bytes."""
+
+TAGS = 32767  # the least that MPI guarantees
+# A waiting rank yields, since ranks may outnumber cores, and after this long it sleeps.
+EAGER_SECONDS, NAP_SECONDS = 0.005, 0.00005
+
+
+class MpiChannel:
+    def __init__(self, comm: MPI.Intracomm, seconds: float) -> None:
+        self.comm, self.seconds = comm, seconds
+        self.rank, self.size = comm.Get_rank(), comm.Get_size()
+        self._exchanges = [0] * self.size
+
+    def _next_tag(self, peer: int) -> int:
+        self._exchanges[peer] += 1
+        return self._exchanges[peer] % TAGS
+
+    def _wait(self, is_done: Callable[[], bool], peer: int) -> None:
+        start = time.monotonic()
+        while not is_done():
+            waited = time.monotonic() - start
+            if waited > self.seconds:
+                raise TimeoutError(f"rank {self.rank} waited {self.seconds:g} s for rank {peer}")
+            os.sched_yield() if waited < EAGER_SECONDS else time.sleep(NAP_SECONDS)
+
+    def send(
+        self, peers: Sequence[int], blocks: Sequence[Block]
+    ) -> Callable[[Sequence[Block]], None]:
+        """Starts sending. The result receives a block from each peer, and waits for everything."""
+        comm, memory = self.comm, MPI.buffer.fromaddress
+        tags = [self._next_tag(peer) for peer in peers]
+        requests = [
+            (comm.Isend(memory(*block), peer, tag), peer)
+            for peer, block, tag in zip(peers, blocks, tags, strict=True)
+            if block[1] and peer != self.rank
+        ]
+
+        def receive(targets: Sequence[Block]) -> None:
+            for peer, block, target, tag in zip(peers, blocks, targets, tags, strict=True):
+                if peer == self.rank:
+                    ctypes.memmove(target[0], block[0], min(block[1], target[1]))
+                elif target[1]:
+                    requests.append((comm.Irecv(memory(*target), peer, tag), peer))
+            for request, peer in requests:
+                self._wait(request.Test, peer)
+
+        return receive
+
+    def send_arrays(
+        self, peers: Sequence[int], parts: Sequence[NDArray[Any]]
+    ) -> Callable[[], list[NDArray[Any]]]:
+        """The same for arrays with rows of one kind, whose number the receiver does not know."""
+        comm, status = self.comm, MPI.Status()
+        parts = [np.ascontiguousarray(part) for part in parts]
+        tags = [self._next_tag(peer) for peer in peers]
+        requests = [
+            (comm.Isend([part, MPI.BYTE], peer, tag), peer)
+            for peer, part, tag in zip(peers, parts, tags, strict=True)
+            if peer != self.rank
+        ]
+
+        def receive_from(peer: int, like: NDArray[Any], tag: int) -> NDArray[Any]:
+            if peer == self.rank:
+                return like
+            self._wait(lambda: comm.Iprobe(peer, tag, status), peer)
+            values = np.empty(status.Get_count(MPI.BYTE) // like.itemsize, like.dtype)
+            requests.append((comm.Irecv([values, MPI.BYTE], peer, tag), peer))
+            return values.reshape(-1, *like.shape[1:])
+
+        def receive() -> list[NDArray[Any]]:
+            received = list(map(receive_from, peers, parts, tags))
+            for request, peer in requests:
+                self._wait(request.Test, peer)
+            return received
+
+        return receive

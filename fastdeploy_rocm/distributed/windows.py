@@ -1,0 +1,43 @@
+"""Memory of each rank that the others on its host write into."""
+
+import numpy as np
+from paddle import Tensor
+
+from fastdeploy_rocm.model_executor.ops import peer_memory
+
+from .group import Group
+
+
+class Windows:
+    """Made by all of a group together. If one of them cannot, all raise OSError."""
+
+    def __init__(self, group: Group, size: int) -> None:
+        self._group, device = group, group.device
+        self.mapped: dict[int, Tensor] = {}
+        handle, fault = bytes(peer_memory.HANDLE_BYTES), None
+        try:
+            self.own, handle = peer_memory.share_memory(device, size)
+        except OSError as error:
+            fault = error
+        handles = group.gather_arrays(np.frombuffer(handle, np.uint8))
+        try:
+            for peer in filter(
+                group.is_near, range(group.world_size) if handles.any(1).all() else ()
+            ):
+                own = peer == group.rank
+                self.mapped[peer] = (
+                    self.own
+                    if own
+                    else peer_memory.open_memory(device, handles[peer].tobytes(), size)
+                )
+        except OSError as error:
+            fault = error
+        if (failed := group.gather_arrays(fault is not None)).any():
+            self.close()
+            raise fault or OSError(f"rank {group.ranks[failed.argmax()]} cannot share its memory")
+
+    def close(self) -> None:
+        """Also by all together, since peers must let go of memory before its owner does."""
+        self._group.barrier()
+        self.mapped.clear()
+        self._group.barrier()

@@ -1,0 +1,150 @@
+"""One life of all the ranks: starts them, hears their replies, and names the first that fails."""
+
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from fastdeploy_rocm.config import EngineConfig
+from fastdeploy_rocm.engine.messages import Failed
+
+from .launch import HostRanks
+from .meeting import Meeting, RankError
+from .protocol import BEAT_SECONDS, Beat, Begin, Loaded, Port, Reply, Stop, ToRank
+
+# Importing Paddle keeps a rank from showing life, for this long at the very worst.
+LOADING_SILENCE_SECONDS = 60
+
+
+class RankJob:
+    """A thread notes what arrives, so a caller that is interrupted while it waits loses nothing."""
+
+    def __init__(self, config: EngineConfig, on_failure: Callable[[str], None]) -> None:
+        self._config, self._on_failure = config, on_failure
+        self._meeting, self._changed = Meeting(config), threading.Condition()
+        self._ranks = HostRanks(config, 0, self._meeting.address)
+        self.failure: str | None = None
+        self.replies: list[Reply | None] = [None] * config.world_size
+        self._asked = [0.0] * config.world_size
+        self._heard = [0.0] * config.world_size
+        self._is_loaded = self._is_closed = False
+
+    def load(self, settings: dict[str, Any], serving: bool) -> Loaded:
+        everyone = range(self._config.world_size)
+        self._meeting.gather(self._ranks)
+        threading.Thread(target=self._listen, daemon=True).start()
+        self.ask(dict.fromkeys(everyone, Begin(settings, serving)))
+        if self._config.hosts > 1:
+            self.wait(lambda: self.has_replies([0]))
+            port = self.replies[0]
+            assert isinstance(port, Port)
+            self.ask(dict.fromkeys(everyone, port))
+        self.wait(lambda: self.has_replies(everyone))
+        self._is_loaded = True
+        loaded = self.replies[0]
+        assert isinstance(loaded, Loaded)
+        return loaded
+
+    @property
+    def is_ready(self) -> bool:
+        return self._is_loaded and not self.failure
+
+    def name(self, rank: int) -> str:
+        config, where = self._config, ""
+        if config.ips and config.hosts > 1:
+            where = f" on {config.ips[rank * config.hosts // config.world_size]}"
+        return f"rank {rank} (pid {self._meeting.pids[rank]}{where})"
+
+    def ask(self, messages: Mapping[int, ToRank]) -> None:
+        try:
+            for rank, message in messages.items():
+                self.replies[rank] = None
+                self._asked[rank] = self._heard[rank] = time.monotonic()
+                self._meeting.ranks[rank].send(message)
+        except BaseException:
+            self._fail("the ranks were interrupted as they were given a step")
+            raise
+
+    def has_replies(self, ranks: Iterable[int]) -> bool:
+        return all(self.replies[rank] is not None for rank in ranks)
+
+    def notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def wait(self, is_ready: Callable[[], object]) -> None:
+        """Raises RankError if the job fails first."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.failure or is_ready())
+        if self.failure:
+            raise RankError(self.failure)
+
+    def _fail(self, cause: str) -> None:
+        with self._changed:
+            is_first, self.failure = self.failure is None, self.failure or cause
+            if is_first and self._is_loaded and not self._is_closed:
+                self._on_failure(cause)
+            self._changed.notify_all()
+
+    def _listen(self) -> None:
+        with selectors.DefaultSelector() as selector, suppress(OSError, ValueError):
+            for rank, channel in self._meeting.ranks.items():
+                selector.register(channel.socket, selectors.EVENT_READ, rank)
+            while not self.failure:
+                faults = [self._hear(key.data) for key, _ in selector.select(1)]
+                # A death can make other ranks fail, and never the other way round.
+                if found := sorted(
+                    filter(None, faults), key=lambda text: not text.endswith("died")
+                ):
+                    self._fail(found[0])
+                else:
+                    self._check_deadlines()
+
+    def _hear(self, rank: int) -> str | None:
+        try:
+            message = self._meeting.ranks[rank].receive()
+        except EOFError:
+            return f"{self.name(rank)} died"
+        self._heard[rank] = time.monotonic()
+        if isinstance(message, Failed):
+            return f"{self.name(rank) if self._is_loaded else f'rank {rank}'}: {message.message}"
+        if not isinstance(message, Beat):
+            self.replies[rank] = message
+            self.notify()
+        return None
+
+    def _check_deadlines(self) -> None:
+        now, limit = time.monotonic(), self._config.step_timeout
+        busy = [
+            rank for rank, reply in enumerate(self.replies) if reply is None and self._asked[rank]
+        ]
+        if not busy:
+            return
+        quietest = min(busy, key=self._heard.__getitem__)
+        silence = now - self._heard[quietest]
+        if not self._is_loaded:
+            if silence > max(limit, LOADING_SILENCE_SECONDS):
+                self._fail(f"{self.name(quietest)} froze while loading")
+        elif now - min(self._asked[rank] for rank in busy) > limit:
+            timeout = f"step_timeout of {limit:g} s"
+            if silence > 3 * BEAT_SECONDS:
+                self._fail(f"{self.name(quietest)} is frozen: it has not answered within {timeout}")
+            else:
+                self._fail(
+                    f"ranks {', '.join(map(str, busy))} have not finished a step within {timeout}"
+                )
+
+    def close(self, error: str | None = None) -> None:
+        """Other hosts exit with the `error`, if there is one."""
+        self._is_closed = True
+        self._fail("the ranks were stopped")
+        for channel in self._meeting.hosts.values():
+            channel.send(Stop(error))
+        self._ranks.kill()
+        for channel in (*self._meeting.hosts.values(), *self._meeting.ranks.values()):
+            with suppress(OSError):
+                channel.socket.shutdown(socket.SHUT_RDWR)
+            channel.socket.close()

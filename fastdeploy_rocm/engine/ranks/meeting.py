@@ -1,0 +1,154 @@
+"""How a supervisor meets its ranks and its other hosts, and what those hosts do."""
+
+import logging
+import os
+import secrets
+import socket
+import struct
+import time
+from contextlib import suppress
+
+import msgspec
+
+from fastdeploy_rocm import __version__
+from fastdeploy_rocm.config import EngineConfig
+from fastdeploy_rocm.engine.messages import Channel
+
+from . import protocol
+from .launch import HostRanks, connect, keep_alive, own_host
+from .protocol import Accepted, Hello, Join, Stop
+
+# For the other hosts' commands to be started.
+JOIN_SECONDS = 1800
+GREETING_SECONDS, MAX_GREETING_BYTES = 2, 1 << 20
+
+_log = logging.getLogger("fastdeploy_rocm")
+
+
+class RankError(ValueError):
+    """The job cannot go on."""
+
+
+def _shared_settings(config: EngineConfig) -> dict[str, str]:
+    return {"release": __version__} | {name: str(value) for name, value in config}
+
+
+class Meeting:
+    """Listens until every rank has connected: on one host to this user, else to `ips`."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self.ranks: dict[int, Channel] = {}
+        self.pids: dict[int, int] = {}
+        self.hosts: dict[int, Channel] = {}
+        if config.ips and config.hosts > 1:
+            self.address = f"{config.ips[0]}:{config.master_port}"
+            try:
+                self._listener = socket.create_server(
+                    (config.ips[0], config.master_port), backlog=1024
+                )
+            except OSError as error:
+                cause = str(error.strerror).partition(" (")[0]
+                raise ValueError(
+                    f"cannot listen on master_port at {self.address}: {cause}"
+                ) from None
+            _log.warning("Waiting for the same command on %s", ", ".join(config.ips[1:]))
+        else:
+            self.address = f"fastdeploy-{secrets.token_hex(8)}"
+            self._listener = socket.socket(socket.AF_UNIX)
+            self._listener.bind("\0" + self.address)
+            self._listener.listen(1024)
+
+    def gather(self, own_ranks: HostRanks) -> None:
+        config, deadline = self._config, time.monotonic() + JOIN_SECONDS
+        with self._listener as listener:
+            listener.settimeout(0.2)
+            while len(self.ranks) < config.world_size:
+                with suppress(TimeoutError):
+                    self._greet(*listener.accept())
+                missing = min({*range(config.world_size + 1)} - self.ranks.keys())
+                if own_ranks.process.poll() is not None:
+                    raise RankError(f"rank {missing} ended as it started")
+                for host, channel in self.hosts.items():
+                    if channel.is_readable():
+                        raise RankError(
+                            f"host {(config.ips or ())[host]} left before the model was loaded"
+                        )
+                if time.monotonic() > deadline:
+                    raise RankError(f"rank {missing} has not joined in {JOIN_SECONDS} s")
+
+    def _is_allowed(self, connection: socket.socket, source: tuple[str, int] | str) -> bool:
+        if isinstance(source, tuple):
+            return source[0] in (self._config.ips or ())
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        return struct.unpack("iII", credentials)[1] == os.geteuid()
+
+    def _greet(self, connection: socket.socket, source: tuple[str, int] | str) -> None:
+        config, channel, greeting = (
+            self._config,
+            Channel(keep_alive(connection), protocol.ToSupervisor),
+            None,
+        )
+        if self._is_allowed(connection, source):
+            connection.settimeout(GREETING_SECONDS)
+            with suppress(EOFError, msgspec.DecodeError):
+                greeting = channel.receive(MAX_GREETING_BYTES)
+            # A frozen rank must not hold up a send for ever.
+            connection.settimeout(config.step_timeout)
+        match greeting:
+            case Hello(rank, pid) if 0 <= rank < config.world_size and rank not in self.ranks:
+                self.ranks[rank], self.pids[rank] = channel, pid
+            case Join(host, settings) if host in self.hosts:
+                channel.send(Stop("this host has joined already"))
+                connection.close()
+            case Join(host, settings):
+                self.hosts[host] = channel
+                for name, own in _shared_settings(config).items():
+                    if settings.get(name) != own:
+                        raise RankError(
+                            f"the hosts must run the same command, but {name} is {own} on the first "
+                            f"and {settings.get(name)} on {source[0]}"
+                        )
+                channel.send(Accepted())
+            case _:
+                connection.close()
+
+
+def follows(config: EngineConfig) -> bool:
+    """Whether this is one of `ips` other than the first, which only lends its ranks."""
+    return own_host(config) > 0
+
+
+def follow(config: EngineConfig) -> None:
+    """Runs this host's ranks until the first host stops. Raises ValueError if that was a failure."""
+    assert config.ips
+    host, first = own_host(config), f"{config.ips[0]}:{config.master_port}"
+    _log.warning("Joining %s, which takes the requests", first)
+    deadline = time.monotonic() + JOIN_SECONDS
+    while True:
+        try:
+            channel = Channel(connect(first, config.ips[host]), protocol.ToHost)
+            break
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise ValueError(
+                    f"{first} could not be reached in {JOIN_SECONDS} s: {error}"
+                ) from None
+            time.sleep(0.2)
+    ranks = None
+    try:
+        channel.send(Join(host, _shared_settings(config)))
+        if isinstance(message := channel.receive(), Accepted):
+            ranks = HostRanks(config, host, first)
+            while not channel.is_readable(0.2):
+                if ranks.process.poll() is not None and not channel.is_readable(2):
+                    raise ValueError("this host's ranks have ended")
+            message = channel.receive()
+    except EOFError:
+        raise ValueError(f"the connection to the first host, {first}, was lost") from None
+    finally:
+        if ranks:
+            ranks.kill()
+        channel.socket.close()
+    if isinstance(message, Stop) and message.error:
+        raise ValueError(message.error)

@@ -1,0 +1,55 @@
+"""A scheduler for each replica of attention, and the choice of replica for each sequence."""
+
+from collections import deque
+
+from .core import Load
+from .scheduler import Scheduler
+from .sequence import Sequence
+
+# What one more running sequence weighs in that choice, in prompt tokens.
+SEQUENCE_TOKENS = 64
+
+
+class Replicas:
+    def __init__(self, schedulers: list[Scheduler]) -> None:
+        self.schedulers = schedulers
+        # A sequence gets its replica only when one has room, since by then more is known.
+        self._queue: deque[Sequence] = deque()
+
+    @property
+    def load(self) -> Load:
+        return Load(
+            sum(each.num_running for each in self.schedulers),
+            sum(each.num_waiting for each in self.schedulers) + len(self._queue),
+            sum(each.blocks.num_free for each in self.schedulers),
+        )
+
+    def add(self, sequence: Sequence) -> None:
+        self._queue.append(sequence)
+
+    def place(self) -> None:
+        """Gives each sequence to the replica with the least work once it has that one too."""
+        if not self._queue:
+            return
+        backlogs = {each: each.backlog(SEQUENCE_TOKENS) for each in self.schedulers}
+        while self._queue and (free := [each for each in self.schedulers if each.has_room]):
+            sequence = self._queue[0]
+            if not sequence.finish_reason and not any(sequence in each for each in self.schedulers):
+                tokens = sequence.token_ids
+                work = {
+                    each: len(tokens) - each.blocks.cached_length(tokens, sequence.first_output)
+                    for each in free
+                }
+                best = min(free, key=lambda each: backlogs[each] + work[each])
+                best.add(sequence)
+                backlogs[best] += work[best] + SEQUENCE_TOKENS
+            self._queue.popleft()
+
+    def drop_aborted(self) -> None:
+        self._queue = deque(each for each in self._queue if not each.finish_reason)
+        for scheduler in self.schedulers:
+            scheduler.drop_aborted()
+
+    def restart(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.restart()

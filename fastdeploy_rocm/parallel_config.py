@@ -1,0 +1,188 @@
+"""How a model is spread over ranks, and which layouts a model allows."""
+
+from dataclasses import dataclass
+from ipaddress import IPv4Address
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from fastdeploy_rocm.validation import Integer, Real, Settings
+
+MAX_RANKS = 1024
+Ranks = Annotated[Integer, Field(ge=1, le=MAX_RANKS)]
+
+
+def _addresses(value: object) -> object:
+    parts = value.split(",") if isinstance(value, str) else value
+    if not isinstance(parts, list | tuple):
+        return value
+    addresses = [str(IPv4Address(str(part).strip())) for part in parts if str(part).strip()]
+    if len(set(addresses)) < len(addresses):
+        raise ValueError("an address is listed twice")
+    return tuple(addresses)
+
+
+def _mode(value: object) -> object:
+    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+def share(total: int, index: int, parts: int) -> range:
+    """One of the most even runs that `total` items can be cut into, the longer ones first."""
+    size, longer = divmod(total, parts)
+    start = index * size + min(index, longer)
+    return range(start, start + size + (index < longer))
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    heads: int
+    kv_heads: int
+    experts: int
+    least_width: int  # of any FFN
+    vocab: int
+
+
+class ParallelConfig(Settings):
+    tensor_parallel_size: Ranks = 1
+    """Ranks that share out one replica's attention heads."""
+
+    data_parallel_size: Ranks = 1
+    """Replicas of attention, each with its own requests and KV cache."""
+
+    enable_expert_parallel: bool = False
+    """Spread whole experts over all TP x DP ranks, instead of slicing each within a replica."""
+
+    moe_comm: Annotated[
+        Literal["auto", "all2all", "reduce_scatter", "all_reduce"], BeforeValidator(_mode)
+    ] = "auto"
+    """all2all, reduce_scatter, all_reduce, or auto: all2all under EP, else all_reduce."""
+
+    logits_tp_size: Ranks | None = None
+    """Ranks that share out the embedding and the logits. Default: tensor_parallel_size."""
+
+    dense_mlp_tp_size: Ranks | None = None
+    """Ranks that share out a dense MLP. Default: tensor_parallel_size."""
+
+    num_max_dispatch_tokens_per_rank: Integer | None = Field(default=None, ge=1, le=4096)
+    """The most tokens on a rank for the low-latency exchange. Default: config.json's, or 128."""
+
+    use_internode_ll_two_stage: bool = False
+    """In decode too, send a token to another host once, and fan it out there."""
+
+    enable_fp8_dispatch: bool = False
+    """Send tokens to their experts in FP8, which halves the bytes and changes the results."""
+
+    ips: Annotated[tuple[str, ...], BeforeValidator(_addresses)] | None = None
+    """The hosts' IPv4 addresses, with commas, the same on each. The first takes the requests."""
+
+    master_port: Integer = Field(default=29500, ge=1, le=65535)
+    """The port on the first of ips at which the other hosts join."""
+
+    step_timeout: Real = Field(default=300, ge=1, le=1e6)
+    """Seconds after which a rank that has not finished a step counts as frozen."""
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor_parallel_size * self.data_parallel_size
+
+    @property
+    def hosts(self) -> int:
+        return len(self.ips or ()) or 1
+
+    @property
+    def ep_size(self) -> int:
+        return self.world_size if self.enable_expert_parallel else 1
+
+    @property
+    def layer_mode(self) -> str:
+        if self.moe_comm == "auto" or self.world_size == 1:
+            return "all2all" if self.ep_size > 1 else "all_reduce"
+        return self.moe_comm
+
+    @property
+    def logits_size(self) -> int:
+        return self.logits_tp_size or self.tensor_parallel_size
+
+    @property
+    def dense_size(self) -> int:
+        return self.dense_mlp_tp_size or self.tensor_parallel_size
+
+    @property
+    def low_latency_tokens(self) -> int:
+        return self.num_max_dispatch_tokens_per_rank or 128
+
+    @property
+    def lockstep_size(self) -> int:
+        """The ranks that take each step together: a replica's, or all if replicas share layers."""
+        tp = self.tensor_parallel_size
+        return self.world_size if max(self.ep_size, self.logits_size, self.dense_size) > tp else tp
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> "ParallelConfig":
+        tp, world = self.tensor_parallel_size, self.world_size
+        if world > MAX_RANKS:
+            raise ValueError(f"TP x DP is {world} ranks, and the limit is {MAX_RANKS}")
+        if world % self.hosts:
+            dp = next(
+                n
+                for n in range(1, 2 * world * self.hosts)
+                if n * tp > world and n * tp % self.hosts == 0
+            )
+            raise ValueError(
+                f"TP x DP = {world} cannot be shared equally by the {self.hosts} hosts of ips; "
+                f"data_parallel_size={dp} can"
+            )
+        sizes = [n for n in range(1, world + 1) if world % n == 0 and not (n % tp and tp % n)]
+        for name in ("logits_tp_size", "dense_mlp_tp_size"):
+            if getattr(self, name) not in (None, *sizes):
+                raise ValueError(
+                    f"{name} must divide TP x DP, and be a divisor or a multiple of TP: "
+                    f"use {' or '.join(map(str, sizes))}"
+                )
+        if self.moe_comm == "all2all" and not self.enable_expert_parallel:
+            raise ValueError("moe_comm=all2all needs enable_expert_parallel")
+        for name in ("enable_fp8_dispatch", "use_internode_ll_two_stage"):
+            if getattr(self, name) and self.layer_mode != "all2all":
+                raise ValueError(
+                    f"{name} needs the all-to-all exchange: enable_expert_parallel on two or more "
+                    "ranks, with moe_comm=auto"
+                )
+        return self
+
+    def require_fit(self, model: ModelShape) -> None:
+        """Raises ValueError, with the nearest layout that works, unless this one does."""
+        if (fault := self._misfit(model)) is None:
+            return
+        tp, world, ep = self.tensor_parallel_size, self.world_size, self.enable_expert_parallel
+        options = [
+            (abs(t * d - world), t * d > world, abs(t - tp), t, d)
+            for t in range(1, 2 * world + 1)
+            for d in range(1, 2 * world // t + 1)
+            if t * d % self.hosts == 0
+        ]
+        for with_ep in (ep and model.experts > 0, False):
+            for *_, t, d in sorted(options):
+                settings: dict[str, Any] = {"tensor_parallel_size": t, "data_parallel_size": d}
+                other = ParallelConfig(**settings, enable_expert_parallel=with_ep)
+                if other._misfit(model) is None and (t * d > 1 or not with_ep):
+                    flags = " --enable-expert-parallel" if with_ep else ""
+                    raise ValueError(
+                        f"{fault}; a layout that works is --tensor-parallel-size {t} "
+                        f"--data-parallel-size {d}{flags}"
+                    )
+
+    def _misfit(self, model: ModelShape) -> str | None:
+        tp = self.tensor_parallel_size
+        if model.heads % tp or (model.kv_heads % tp and tp % model.kv_heads):
+            return (
+                f"{model.heads} attention heads with {model.kv_heads} KV heads cannot be shared "
+                f"out among {tp} tensor-parallel ranks"
+            )
+        if self.enable_expert_parallel and not model.experts:
+            return "the model has no experts for enable_expert_parallel"
+        if model.experts % self.ep_size:
+            return f"{model.experts} experts cannot be shared equally by {self.ep_size} ranks"
+        slices = max(self.dense_size, 1 if self.layer_mode == "all2all" else max(tp, self.ep_size))
+        if slices > model.least_width or self.logits_size**2 > model.vocab:
+            return "the model's layers are too narrow for that many slices"
+        return None

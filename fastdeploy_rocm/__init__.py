@@ -3,13 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .version import __version__
+
 if TYPE_CHECKING:
     from fastdeploy_rocm.engine.grammar import GuidedDecodingParams
     from fastdeploy_rocm.engine.sampling_params import SamplingParams
     from fastdeploy_rocm.entrypoints.llm import LLM
 
-__all__ = ["LLM", "GuidedDecodingParams", "SamplingParams"]
-__version__ = "0.1.0"
+__all__ = ["LLM", "GuidedDecodingParams", "SamplingParams", "__version__"]
 
 _MODULES = {
     "GuidedDecodingParams": "engine.grammar",

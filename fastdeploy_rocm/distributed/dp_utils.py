@@ -146,7 +146,7 @@ class TokenLayout:
 
     @property
     def signature(self) -> Hashable | None:
-        """Decode steps with equal signatures run the same ops on the same shapes. None if none do."""
+        """Equal for decode steps that run the same ops on the same shapes; None if none do."""
         config, own = self._groups.config, self._groups.lockstep.rank
         if config.layer_mode != "all2all":
             return self._tokens

@@ -10,10 +10,10 @@ import numpy as np
 import paddle
 import psutil
 
-from fastdeploy_rocm import __version__
 from fastdeploy_rocm.host import usable_cores
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.parallel_config import ParallelConfig
+from fastdeploy_rocm.version import __version__
 
 from .group import Group, Job
 from .windows import Windows

@@ -327,7 +327,7 @@ class Buffer:
         return_recv_hook: bool = False,
         out: Tensor | None = None,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
-        """bf16 [L, N * M, H], and this rank's own picks -> [T, H], weighted and summed in pick order.
+        """bf16 [L, N * M, H], and this rank's own picks -> [T, H], summed in pick order.
 
         After a dispatch without `by_expert`, `x` is [N * M * K, H].
         """

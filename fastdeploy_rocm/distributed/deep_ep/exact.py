@@ -138,7 +138,7 @@ def _return(
 
 
 def combine_picks(route: Route, rows: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
-    """Starts returning a row for each of `route.picks`. The result weights and sums, in pick order."""
+    """Starts returning a row for each of `route.picks`. The result sums them in pick order."""
     sources = route.sources[route.picks // route.ids.shape[1]]
     return _return(route.group, rows, sources, route.sent_ids // route.slots)
 

@@ -1,1 +1,1 @@
-"""A model on several ranks: their processes, and the supervisor that schedules and restarts them."""
+"""A model on several ranks: their processes, and the supervisor that schedules for them."""

@@ -10,9 +10,9 @@ from contextlib import suppress
 
 import msgspec
 
-from fastdeploy_rocm import __version__
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.engine.messages import Channel
+from fastdeploy_rocm.version import __version__
 
 from . import protocol
 from .launch import HostRanks, connect, keep_alive, own_host
@@ -106,8 +106,8 @@ class Meeting:
                 for name, own in _shared_settings(config).items():
                     if settings.get(name) != own:
                         raise RankError(
-                            f"the hosts must run the same command, but {name} is {own} on the first "
-                            f"and {settings.get(name)} on {source[0]}"
+                            f"the hosts must run the same command, but {name} is {own} on the "
+                            f"first and {settings.get(name)} on {source[0]}"
                         )
                 channel.send(Accepted())
             case _:
@@ -120,7 +120,7 @@ def follows(config: EngineConfig) -> bool:
 
 
 def follow(config: EngineConfig) -> None:
-    """Runs this host's ranks until the first host stops. Raises ValueError if that was a failure."""
+    """Runs this host's ranks until the first host stops. Raises ValueError if it failed."""
     assert config.ips
     host, first = own_host(config), f"{config.ips[0]}:{config.master_port}"
     _log.warning("Joining %s, which takes the requests", first)

@@ -43,7 +43,7 @@ class _Rank:
         raise AssertionError
 
     def _watch(self) -> None:
-        """Shows that a busy rank is alive, and notices the supervisor's end whatever it is doing."""
+        """Shows that a busy rank is alive, and notices the supervisor's end at any time."""
         hangup = select.poll()
         hangup.register(self._channel.socket, select.POLLRDHUP)
         while not hangup.poll(1000 * protocol.BEAT_SECONDS):
@@ -84,7 +84,7 @@ class _Rank:
     def _run(self) -> NoReturn:
         begin = self._channel.receive()
         assert isinstance(begin, Begin)
-        # The launcher answers one rank's death with these, and the supervisor must see which it was.
+        # The launcher answers one rank's death with these, which would hide whose it was.
         for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         self._busy, config = True, EngineConfig(**begin.settings)

@@ -56,7 +56,7 @@ class Attention(nn.Layer):
     def forward(
         self, x: Tensor, batch: Batch, rotary: Tensor, cache: Tensor, outputs: Outputs | None
     ) -> Tensor:
-        """bf16 [T, H] -> this rank's term of it, for all rows or those of `outputs`. Caches all T."""
+        """bf16 [T, H] -> this rank's term, for all rows or those of `outputs`. Caches all T."""
         q = ops.rotary_cache(
             self.qkv_proj(x, fp32_out=True), rotary, batch.slots, cache, self.heads
         )

@@ -1,7 +1,7 @@
 """The part of config.json that all decoder families share."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, model_validator
 
@@ -41,6 +41,8 @@ class DecoderConfig(BaseModel):
     """Defaults are those of transformers. Keys that do not bear on inference are ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False)
+
+    may_rotate_in_part: ClassVar[bool] = False
 
     vocab_size: Size
     hidden_size: Size
@@ -97,6 +99,8 @@ class DecoderConfig(BaseModel):
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if self.head_size not in range(2, 257, 2):
             raise ValueError(f"head_dim must be even and at most 256; got {self.head_size}")
+        if self.rope_parameters.partial_rotary_factor != 1 and not self.may_rotate_in_part:
+            raise ValueError("partial_rotary_factor must be 1 in this architecture")
         if self.rope_parameters.rotated(self.head_size) % 2:
             raise ValueError("partial_rotary_factor must leave an even number of columns to rotate")
         return self

@@ -41,7 +41,10 @@ class Part:
         ), *whole[2:]
 
     def with_rows(self, rows: Sequence[int]) -> "Part":
-        return replace(self, rows=rows if self.rows is None else [self.rows[row] for row in rows])
+        """Those among the rows that it has. Of a part that has some already, a range."""
+        if self.rows is not None:
+            rows = self.rows[rows[0] : rows[-1] + 1]
+        return replace(self, rows=rows)
 
     def with_columns(self, columns: range) -> "Part":
         return replace(self, columns=columns)

@@ -16,6 +16,8 @@ from fastdeploy_rocm.model_executor.loader.stored import Part
 
 
 class Glm4MoeConfig(DecoderConfig):
+    may_rotate_in_part = True
+
     rms_norm_eps: PositiveFloat = 1e-5
     max_position_embeddings: Size = 131072
     moe_intermediate_size: Size

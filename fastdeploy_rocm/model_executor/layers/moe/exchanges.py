@@ -40,7 +40,7 @@ class Gathered:
 
 
 class AllToAll:
-    """Tokens go to their experts and each pick's row comes back, so the bits are one rank's."""
+    """Tokens go to their experts and each pick's row comes back, with one rank's bits."""
 
     def __init__(self, groups: Groups, spec: MoeSpec) -> None:
         config, group = groups.config, groups.ep

@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "balance.h"
 #include "cases.h"
 
 namespace fd::portable {
@@ -110,6 +111,11 @@ int check_kernels(const Device& device, bool with_large) {
   check("sampling", sampling, 24, 261, 0);
   check("sampling", sampling, 24, 5003, 20);
   check("sampling", sampling, 2, 300, 300);
+
+  check("balance", balance, 0, 1, 1, 1, 1);
+  check("balance", balance, 7, 3, 8, 3, 5);
+  check("balance", balance, 2501, 2, 20, 6, 4);
+  check("balance", balance, 40, 4, 256, 32, 9);
 
   if (with_large) {
     check("linear", linear, 300, 2112, 7168, 0, 1);

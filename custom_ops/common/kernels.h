@@ -214,6 +214,28 @@ struct LogprobsArgs {
   int64_t rows, vocab, top;
 };
 
+struct CountPicksArgs {
+  const int64_t* ids;  // [picks]; -1 is no expert
+  int32_t* counts;     // [experts]
+  int picks, experts;
+};
+
+struct ChooseReplicasArgs {
+  static constexpr int kMaxRanks = 1024, kMaxSlots = 4096;
+  static constexpr int kMaxCopies = 1024;  // of the experts that have several
+
+  const int64_t* ids;              // [picks], which row `row` counts; -1 is no expert
+  const int32_t* counts;           // [rows, experts]
+  const int32_t* expert_to_slots;  // [experts, width]
+  const int32_t* replica_counts;   // [experts]
+  int64_t* out;                    // [picks]
+  int32_t* load;                   // [slots], which grows by all rows' picks; or null
+  int picks, rows, row, experts, width, ranks, slots_per_rank;
+  bool decode;
+
+  constexpr int slots() const { return ranks * slots_per_rank; }
+};
+
 // Probes of the machine's limits.
 struct SpinArgs {
   int64_t rounds;
@@ -248,36 +270,47 @@ struct Queue {
 template <class Args>
 using Kernel = void (*)(const Args&, const Queue&);
 
+// X(arguments, name). Each device has a function of that name.
+// clang-format off
+#define FD_KERNELS(X) \
+  X(PackArgs, pack) \
+  X(LinearArgs, linear) \
+  X(EmbeddingArgs, embedding) \
+  X(NormArgs, add_rms_norm) \
+  X(TakeRowsArgs, take_rows) \
+  X(RouterArgs, router) \
+  X(TopkSelectArgs, topk_select) \
+  X(ExpertFfnArgs, expert_ffn) \
+  X(CombineArgs, combine) \
+  X(RotaryTableArgs, rotary_table) \
+  X(RotaryCacheArgs, rotary_cache) \
+  X(AttentionArgs, attention) \
+  X(SampleArgs, sample) \
+  X(AdjustArgs, adjust) \
+  X(LogprobsArgs, logprobs) \
+  X(SpinArgs, spin_arithmetic) \
+  X(ReadArgs, read_memory) \
+  X(PostTokensArgs, post_tokens) \
+  X(PostPicksArgs, post_picks) \
+  X(FlagArgs, raise_flags) \
+  X(FlagArgs, await_flags) \
+  X(CollectArgs, collect) \
+  X(PlacePicksArgs, place_picks) \
+  X(SumPartsArgs, sum_parts) \
+  X(JoinColumnsArgs, join_columns) \
+  X(QuantizeArgs, quantize) \
+  X(DequantizeArgs, dequantize) \
+  X(CountPicksArgs, count_picks) \
+  X(ChooseReplicasArgs, choose_replicas)
+// clang-format on
+
 // An index that is out of range never reaches memory. CPU kernels throw std::invalid_argument for
 // it. GPU kernels cannot without waiting for the device, and skip it.
 struct Kernels {
   const char* isa;  // a CPU's instruction set, or the GPU architectures compiled in
-  Kernel<PackArgs> pack;
-  Kernel<LinearArgs> linear;
-  Kernel<EmbeddingArgs> embedding;
-  Kernel<NormArgs> add_rms_norm;
-  Kernel<TakeRowsArgs> take_rows;
-  Kernel<RouterArgs> router;
-  Kernel<TopkSelectArgs> topk_select;
-  Kernel<ExpertFfnArgs> expert_ffn;
-  Kernel<CombineArgs> combine;
-  Kernel<RotaryTableArgs> rotary_table;
-  Kernel<RotaryCacheArgs> rotary_cache;
-  Kernel<AttentionArgs> attention;
-  Kernel<SampleArgs> sample;
-  Kernel<AdjustArgs> adjust;
-  Kernel<LogprobsArgs> logprobs;
-  Kernel<SpinArgs> spin_arithmetic;
-  Kernel<ReadArgs> read_memory;
-  Kernel<PostTokensArgs> post_tokens;
-  Kernel<PostPicksArgs> post_picks;
-  Kernel<FlagArgs> raise_flags, await_flags;
-  Kernel<CollectArgs> collect;
-  Kernel<PlacePicksArgs> place_picks;
-  Kernel<SumPartsArgs> sum_parts;
-  Kernel<JoinColumnsArgs> join_columns;
-  Kernel<QuantizeArgs> quantize;
-  Kernel<DequantizeArgs> dequantize;
+#define FD_MEMBER(Args, name) Kernel<Args> name;
+  FD_KERNELS(FD_MEMBER)
+#undef FD_MEMBER
 };
 
 }  // namespace fd

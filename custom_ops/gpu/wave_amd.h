@@ -37,6 +37,7 @@ FD_DEVICE Vector other_half(Vector vector) {
 #endif
 
 FD_DEVICE int atomic_add(int* at, int value) { return atomicAdd(at, value); }
+FD_DEVICE void atomic_max(int* at, int value) { atomicMax(at, value); }
 
 FD_DEVICE void atomic_add(int64_t* at, int64_t value) {
   atomicAdd(reinterpret_cast<unsigned long long*>(at), value);

@@ -24,6 +24,7 @@ FD_DEVICE void barrier() { __syncthreads(); }
 FD_DEVICE int same_in_wave(int value) { return value; }
 FD_DEVICE uint32_t shuffle_word(uint32_t word, int lane) { return __shfl_sync(~0u, word, lane); }
 FD_DEVICE int atomic_add(int* at, int value) { return atomicAdd(at, value); }
+FD_DEVICE void atomic_max(int* at, int value) { atomicMax(at, value); }
 
 FD_DEVICE void atomic_add(int64_t* at, int64_t value) {
   atomicAdd(reinterpret_cast<unsigned long long*>(at), value);

@@ -45,6 +45,8 @@ T atomic_add(T* at, T value) {
   return (*at += value) - value;
 }
 
+inline void atomic_max(int* at, int value) { *at = value > *at ? value : *at; }
+
 inline uint32_t round_pair(float low, float high) {
   const auto round = [](float value) -> uint32_t {
     const auto bits = __builtin_bit_cast(uint32_t, value);

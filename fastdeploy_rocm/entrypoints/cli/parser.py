@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from fastdeploy_rocm import __version__
 
-from . import bench, check_device, collect_env, generate, serve
+from . import bench, check_device, collect_env, eplb, generate, serve
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,6 +29,6 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="fastdeploy", description="Mixture-of-Experts inference on PaddlePaddle.")
     parser.add_argument("-v", "--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, title="commands")
-    for module in (serve, generate, bench, check_device, collect_env):
+    for module in (serve, generate, bench, eplb, check_device, collect_env):
         module.register(commands.add_parser)
     return parser

@@ -4,6 +4,7 @@ In shapes, T counts tokens, H is the hidden size, E counts experts and K a token
 """
 
 from .attention import new_kv_cache, paged_attention, rotary_cache, rotary_table
+from .balance import choose_replicas, count_picks
 from .device import Device, Gpu, cpu, current_device, device_of, find_gpu, open_device
 from .fp8 import dequantize_fp8, quantize_fp8
 from .graphs import Graph, GraphSet, on_host
@@ -35,6 +36,8 @@ __all__ = [
     "add_rms_norm",
     "adjust_logits",
     "bf16_tensor",
+    "choose_replicas",
+    "count_picks",
     "cpu",
     "current_device",
     "dequantize_fp8",

@@ -14,6 +14,8 @@ from paddle import Tensor
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.ops import Device
 
+from .balance import choosing_replicas
+
 Call = Callable[[], Sequence[Tensor]]
 
 
@@ -209,6 +211,9 @@ def _row_ops(tokens: int, s: Sizes) -> Iterator[Case]:
         lambda d: (x(d), _put(d, _normal(4, s.routed, s.hidden))),
     )
     yield from _routing(tokens, s)
+    yield Case(
+        f"replicas {tokens}", choosing_replicas(tokens, s.top_k, s.routed), 24 * tokens * s.top_k
+    )
     picks = _normal(6, tokens, s.top_k)
     yield _simple(
         f"combine {tokens}",

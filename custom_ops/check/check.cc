@@ -4,6 +4,7 @@
 
 #include "balance.h"
 #include "cases.h"
+#include "exchange_cases.h"
 
 namespace fd::portable {
 extern const Kernels table;
@@ -106,6 +107,14 @@ int check_kernels(const Device& device, bool with_large) {
   check("attention", attention, 530, 2, 1, 64, 3);
   check("attention", attention, 300, 1, 2, 128, 64);
   check("attention", attention, 1100, 1, 1, 256, 16);
+
+  check("exchange", exchange, 1, 2, 1, 3);
+  check("exchange", exchange, 9, 3, 5, 72);
+  check("exchange", exchange, 21, 4, 2, 520);
+  check("parts", parts, 1, 1, 1);
+  check("parts", parts, 5, 7, 301);
+  check("fp8 rows", fp8_rows, 3, 72, 128);
+  check("fp8 rows", fp8_rows, 2, 700, 128);
 
   check("sampling", sampling, 4, 1, 1);
   check("sampling", sampling, 24, 261, 0);

@@ -110,6 +110,13 @@ void* Op::checked_address(const Tensor& tensor, const char* name, DataType dtype
 
 Tensor Op::empty(DataType dtype, const Shape& shape) const {
   const int64_t bytes = bytes_of(dtype, shape);
+  if (gpu_ && dtype == DataType::FLOAT8_E4M3FN) {
+    // Paddle's allocating kernel for plugins does not know the type.
+    const Tensor plain = empty(DataType::UINT8, shape);
+    const auto& dense = *static_cast<phi::DenseTensor*>(plain.impl().get());
+    return Tensor(std::make_shared<phi::DenseTensor>(
+        dense.Holder(), phi::DenseTensorMeta(dtype, dense.dims())));
+  }
   if (gpu_) return paddle::experimental::empty(shape, dtype, place_);
   Buffer buffer;
   translating_errors(

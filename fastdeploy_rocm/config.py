@@ -1,9 +1,6 @@
 """The engine's settings: the one definition behind keywords, flags and YAML files."""
 
-import json
-import os
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,16 +8,16 @@ import yaml
 from pydantic import BeforeValidator, Field
 
 from fastdeploy_rocm.parallel_config import ParallelConfig
-from fastdeploy_rocm.validation import Integer, Real, Settings, refuse_unknown
+from fastdeploy_rocm.validation import (
+    Integer,
+    NameOrPath,
+    Real,
+    Settings,
+    from_json,
+    refuse_unknown,
+)
 
 MAX_YAML_BYTES = 1 << 16
-
-
-def _path_to_text(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-NameOrPath = Annotated[str, Field(min_length=1), BeforeValidator(_path_to_text)]
 
 
 def _lower(value: object) -> object:
@@ -29,15 +26,6 @@ def _lower(value: object) -> object:
 
 def _upper(value: object) -> object:
     return value.strip().upper() if isinstance(value, str) else value
-
-
-def _from_json(value: object) -> object:
-    if isinstance(value, str):
-        with suppress(json.JSONDecodeError, RecursionError):
-            value = json.loads(value)
-    if not isinstance(value, dict | Settings | None):
-        raise ValueError('expected a JSON object, such as {"cudagraph_mode": "NONE"}')
-    return value
 
 
 class CompilationConfig(Settings):
@@ -111,7 +99,7 @@ class EngineConfig(ParallelConfig):
     enforce_eager: bool = False
     """Run each decode step through Python instead of replaying a recording of it."""
 
-    compilation_config: Annotated[CompilationConfig | None, BeforeValidator(_from_json)] = None
+    compilation_config: Annotated[CompilationConfig | None, BeforeValidator(from_json)] = None
     """JSON. {"cudagraph_mode": "NONE"} is the same as enforce_eager."""
 
     num_threads: Integer | None = Field(default=None, ge=1, le=1024)

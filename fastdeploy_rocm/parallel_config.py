@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fastdeploy_rocm.validation import Integer, Real, Settings
+from fastdeploy_rocm.eplb_config import FLAGS, EplbConfig, Redundant, Steps, own_keys
+from fastdeploy_rocm.validation import Integer, NameOrPath, Real, Settings, from_json
 
 MAX_RANKS = 1024
 Ranks = Annotated[Integer, Field(ge=1, le=MAX_RANKS)]
@@ -24,6 +25,11 @@ def _addresses(value: object) -> object:
 
 def _mode(value: object) -> object:
     return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+def _eplb_keys(value: object) -> object:
+    keys = from_json(value)
+    return own_keys(keys) if isinstance(keys, dict) else keys
 
 
 def share(total: int, index: int, parts: int) -> range:
@@ -72,6 +78,27 @@ class ParallelConfig(Settings):
     enable_fp8_dispatch: bool = False
     """Send tokens to their experts in FP8, which halves the bytes and changes the results."""
 
+    enable_eplb: bool = False
+    """Move experts between ranks while serving, to even out their load. No output changes."""
+
+    num_redundant_experts: Redundant | None = None
+    """Extra copies of busy experts in each layer. Default: the fewest that fill all ranks."""
+
+    eplb_window_size: Steps | None = None
+    """The steps of load that a plan is made for. Default: 1000."""
+
+    eplb_step_interval: Steps | None = None
+    """Steps from the end of one rebalance to the next. Default: 3000."""
+
+    eplb_log_balancedness: bool = False
+    """Log each step's balancedness."""
+
+    eplb_load_file: NameOrPath | None = None
+    """A file in which the load is saved, and by which experts are placed at the next start."""
+
+    eplb_config: Annotated[EplbConfig | None, BeforeValidator(_eplb_keys)] = None
+    """JSON, with vLLM's or FastDeploy's keys."""
+
     ips: Annotated[tuple[str, ...], BeforeValidator(_addresses)] | None = None
     """The hosts' IPv4 addresses, with commas, the same on each. The first takes the requests."""
 
@@ -112,6 +139,21 @@ class ParallelConfig(Settings):
         return self.num_max_dispatch_tokens_per_rank or 128
 
     @property
+    def eplb(self) -> EplbConfig:
+        """`eplb_config`, with the settings that have flags of their own."""
+        config = self.eplb_config or EplbConfig()
+        keys = {name: getattr(config, name) for name in config.model_fields_set}
+        for flag, key in FLAGS.items():
+            value = getattr(self, flag)
+            if value is not None and value is not False and keys.setdefault(key, value) != value:
+                raise ValueError(f"{flag} is {value}, but eplb_config has {keys[key]}")
+        return EplbConfig(**keys)
+
+    def redundant_experts(self, experts: int) -> int:
+        given = self.eplb.num_redundant_experts
+        return -experts % self.ep_size if given is None and self.enable_eplb else given or 0
+
+    @property
     def lockstep_size(self) -> int:
         """The ranks that take each step together: a replica's, or all if replicas share layers."""
         tp = self.tensor_parallel_size
@@ -141,12 +183,14 @@ class ParallelConfig(Settings):
                 )
         if self.moe_comm == "all2all" and not self.enable_expert_parallel:
             raise ValueError("moe_comm=all2all needs enable_expert_parallel")
-        for name in ("enable_fp8_dispatch", "use_internode_ll_two_stage"):
+        for name in ("enable_fp8_dispatch", "use_internode_ll_two_stage", "enable_eplb"):
             if getattr(self, name) and self.layer_mode != "all2all":
                 raise ValueError(
                     f"{name} needs the all-to-all exchange: enable_expert_parallel on two or more "
                     "ranks, with moe_comm=auto"
                 )
+        if (self.eplb.num_redundant_experts or self.eplb.load_file) and not self.enable_eplb:
+            raise ValueError("redundant experts and a load file need enable_eplb")
         return self
 
     def require_fit(self, model: ModelShape) -> None:
@@ -180,8 +224,11 @@ class ParallelConfig(Settings):
             )
         if self.enable_expert_parallel and not model.experts:
             return "the model has no experts for enable_expert_parallel"
-        if model.experts % self.ep_size:
-            return f"{model.experts} experts cannot be shared equally by {self.ep_size} ranks"
+        if model.experts % self.ep_size and not self.enable_eplb:  # which checks its own slots
+            spare = f"--enable-eplb --num-redundant-experts {-model.experts % self.ep_size}"
+            return (
+                f"{self.ep_size} ranks can share {model.experts} experts equally only with {spare}"
+            )
         slices = max(self.dense_size, 1 if self.layer_mode == "all2all" else max(tp, self.ep_size))
         if slices > model.least_width or self.logits_size**2 > model.vocab:
             return "the model's layers are too narrow for that many slices"

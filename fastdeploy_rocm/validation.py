@@ -1,12 +1,14 @@
 """Typed input whose faults are reported in one line that names the field."""
 
 import difflib
+import json
+import os
 import reprlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 
 def _not_a_bool(value: object) -> object:
@@ -17,6 +19,22 @@ def _not_a_bool(value: object) -> object:
 
 Integer = Annotated[int, BeforeValidator(_not_a_bool)]
 Real = Annotated[float, BeforeValidator(_not_a_bool)]
+
+
+def _path_to_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+NameOrPath = Annotated[str, Field(min_length=1), BeforeValidator(_path_to_text)]
+
+
+def from_json(value: object) -> object:
+    if isinstance(value, str):
+        with suppress(json.JSONDecodeError, RecursionError):
+            value = json.loads(value)
+    if not isinstance(value, dict | Settings | None):
+        raise ValueError('expected a JSON object, such as {"name": "value"}')
+    return value
 
 
 class FieldError(ValueError):

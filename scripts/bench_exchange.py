@@ -96,9 +96,7 @@ times = np.array([[case() for case in cases.values()] for _ in range(ROUNDS)])
 slowest = group.gather_arrays(times).max(0)[ROUNDS // 6 :]
 if group.rank == 0:
     megabytes = [each[0].sum() * 2 * HIDDEN / 1e6 for each in (tokens, rows)]
-    print(
-        f"{size} ranks of {device}: {megabytes[0]:.1f} MB there and {megabytes[1]:.1f} MB back, each"
-    )
+    print(f"{size} ranks of {device}: {megabytes[0]:.1f} MB there, {megabytes[1]:.1f} MB back")
     print(f"{'median, in us':26}{'dispatch':>10}{'combine':>10}{'both / bare':>13}")
     for index, name in enumerate(cases):
         dispatch_us, combine_us = np.median(slowest[:, index], 0) * 1e6

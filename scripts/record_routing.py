@@ -8,25 +8,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_rocm import LLM, SamplingParams
+from fastdeploy_rocm.engine.core import LocalCore
 from fastdeploy_rocm.model_executor import ops
-from fastdeploy_rocm.model_executor.layers.moe.moe import Router
+from fastdeploy_rocm.model_executor.layers.moe.moe import FusedMoE, select_experts
 
 
 def record(llm: LLM, prompts: list[list[int]]) -> NDArray[Any]:
     """Expert ids [MoE layers, tokens, K]. Hooks see every token only without graphs or a cache."""
-    routers = [layer for layer in llm.runner.model.sublayers() if isinstance(layer, Router)]
-    if not routers:
+    assert isinstance(llm.core, LocalCore)
+    layers = [each for each in llm.core.runner.model.sublayers() if isinstance(each, FusedMoE)]
+    if not layers:
         raise SystemExit("the model has no MoE layers")
-    picks: list[list[NDArray[Any]]] = [[] for _ in routers]
-    for router, steps in zip(routers, picks, strict=True):
-        router.register_forward_post_hook(
-            lambda _, __, routed, steps=steps: steps.append(ops.to_array(routed[0]))
-        )
+    picks: dict[FusedMoE, list[NDArray[Any]]] = {layer: [] for layer in layers}
+
+    def note(layer: FusedMoE, inputs: Any) -> None:
+        logits = ops.router_logits(inputs[0].fp32, layer.gate)
+        picks[layer].append(ops.to_array(select_experts(layer, logits, layer.top_k)[0]))
+
+    for layer in layers:
+        layer.register_forward_pre_hook(note)
     # The last layer routes only the tokens whose logits are wanted.
     params = SamplingParams(max_tokens=1, prompt_logprobs=0)
     for prompt in prompts:
         llm.generate(prompt, params, use_tqdm=False)
-    ids = np.stack([np.concatenate(steps) for steps in picks])
+    ids = np.stack([np.concatenate(steps) for steps in picks.values()])
     return ids.astype(np.min_scalar_type(ids.max()))
 
 

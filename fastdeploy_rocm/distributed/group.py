@@ -138,6 +138,17 @@ class Group:
 
         return receive
 
+    def start_swap(
+        self, x: Tensor, sends: Spans, out: Tensor, receives: Spans
+    ) -> Callable[[], bool]:
+        """Both halves of `send`, in the background. The result tells whether `out` may be used."""
+        if self.job.link or not self.job.channel:
+            self.send(x, sends)(out, receives)
+            return lambda: True
+        return self.job.channel.send(self.ranks, _blocks(x, sends))(
+            _blocks(out, receives), waits=False
+        )
+
     def swap(self, x: Tensor, sends: Spans, counts: Sequence[int]) -> Tensor:
         """The rows that the members send this rank, in their order."""
         receive = self.send(x, sends)

@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 Block = tuple[int, int]
 """An address and a number of bytes."""
 
+Receive = Callable[..., Callable[[], bool]]
+
 TAGS = 32767  # the least that MPI guarantees
 # A waiting rank yields, since ranks may outnumber cores, and after this long it sleeps.
 EAGER_SECONDS, NAP_SECONDS = 0.005, 0.00005
@@ -40,26 +42,36 @@ class MpiChannel:
                 raise TimeoutError(f"rank {self.rank} waited {self.seconds:g} s for rank {peer}")
             os.sched_yield() if waited < EAGER_SECONDS else time.sleep(NAP_SECONDS)
 
-    def send(
-        self, peers: Sequence[int], blocks: Sequence[Block]
-    ) -> Callable[[Sequence[Block]], None]:
-        """Starts sending. The result receives a block from each peer, and waits for everything."""
-        comm, memory = self.comm, MPI.buffer.fromaddress
-        tags = [self._next_tag(peer) for peer in peers]
-        requests = [
-            (comm.Isend(memory(*block), peer, tag), peer)
+    def _post(
+        self,
+        call: Callable[..., MPI.Request],
+        peers: Sequence[int],
+        blocks: Sequence[Block],
+        tags: list[int],
+    ) -> list[tuple[MPI.Request, int]]:
+        return [
+            (call(MPI.buffer.fromaddress(*block), peer, tag), peer)
             for peer, block, tag in zip(peers, blocks, tags, strict=True)
             if block[1] and peer != self.rank
         ]
 
-        def receive(targets: Sequence[Block]) -> None:
-            for peer, block, target, tag in zip(peers, blocks, targets, tags, strict=True):
-                if peer == self.rank:
-                    ctypes.memmove(target[0], block[0], min(block[1], target[1]))
-                elif target[1]:
-                    requests.append((comm.Irecv(memory(*target), peer, tag), peer))
-            for request, peer in requests:
+    def send(self, peers: Sequence[int], blocks: Sequence[Block]) -> Receive:
+        """Starts sending. The result receives a block from each peer.
+
+        It waits for everything unless told not to, and returns a test of whether all is done.
+        """
+        tags = [self._next_tag(peer) for peer in peers]
+        requests = self._post(self.comm.Isend, peers, blocks, tags)
+
+        def receive(targets: Sequence[Block], waits: bool = True) -> Callable[[], bool]:
+            requests.extend(self._post(self.comm.Irecv, peers, targets, tags))
+            (source, size), (target, room) = (
+                each[peers.index(self.rank)] for each in (blocks, targets)
+            )
+            ctypes.memmove(target, source, min(size, room))
+            for request, peer in requests if waits else ():
                 self._wait(request.Test, peer)
+            return lambda: MPI.Request.Testall([request for request, _ in requests])
 
         return receive
 

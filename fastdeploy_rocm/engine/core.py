@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from fastdeploy_rocm.eplb.balancer import Balancer
 from fastdeploy_rocm.worker.facts import Facts, Rates
 from fastdeploy_rocm.worker.step import Chunk, ChunkResult
 
@@ -27,6 +28,9 @@ class Core(Protocol):
 
     @property
     def facts(self) -> Facts: ...
+
+    @property
+    def balancer(self) -> Balancer | None: ...
 
     @property
     def is_ready(self) -> bool:
@@ -61,7 +65,7 @@ def record(scheduler: Scheduler, step: Step, results: list[ChunkResult]) -> Done
 
 
 class LocalCore:
-    is_ready = True
+    is_ready, balancer = True, None
 
     def __init__(self, runner: "ModelRunner", scheduler: Scheduler) -> None:
         self.runner, self.scheduler = runner, scheduler

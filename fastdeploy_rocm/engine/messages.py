@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from fastdeploy_rocm.eplb.orders import Stats
 from fastdeploy_rocm.worker.step import ChunkResult
 
 from .job import Job
@@ -36,6 +37,18 @@ class Abort(Message):
     ids: list[int]
 
 
+class Administer(Message):
+    id: int
+    action: str
+    data: Any
+
+
+class Administered(Message):
+    id: int
+    result: Any
+    refusal: str | None
+
+
 class Ready(Message):
     device: str
     vocab_size: int
@@ -58,10 +71,11 @@ class Progress(Message):
     running: int
     waiting: int
     free_blocks: int
+    eplb: Stats | None = None
 
 
-ToEngine = Start | Add | Abort
-FromEngine = Ready | Failed | Heartbeat | Progress
+ToEngine = Start | Add | Abort | Administer
+FromEngine = Ready | Failed | Heartbeat | Progress | Administered
 
 
 def frame(message: Message) -> bytes:

@@ -3,6 +3,7 @@
 It listens on nothing, and exits when the other end of that socket closes, whatever it is doing.
 """
 
+import logging
 import math
 import os
 import signal
@@ -22,7 +23,19 @@ from . import messages
 from .admission import ModelFiles
 from .core import Done
 from .engine import load_core
-from .messages import Abort, Add, Channel, Failed, Heartbeat, Progress, Ready, Start, explain
+from .messages import (
+    Abort,
+    Add,
+    Administer,
+    Administered,
+    Channel,
+    Failed,
+    Heartbeat,
+    Progress,
+    Ready,
+    Start,
+    explain,
+)
 from .scheduler import Step
 from .sequence import Sequence
 
@@ -30,7 +43,7 @@ from .sequence import Sequence
 class _EngineProcess:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._inbox: SimpleQueue[Abort | dict[int, Sequence]] = SimpleQueue()
+        self._inbox: SimpleQueue[Abort | Administer | dict[int, Sequence]] = SimpleQueue()
         self._by_id: dict[int, Sequence] = {}
         self._ids: dict[Sequence, int] = {}
         self._unannounced: set[Sequence] = set()
@@ -81,8 +94,8 @@ class _EngineProcess:
                 case Add(first_id, job):
                     self._inbox.put(dict(enumerate(job.sequences(self._grammars), first_id)))
                     self._core.wake()
-                case Abort() as abort:
-                    self._inbox.put(abort)
+                case Abort() | Administer() as message:
+                    self._inbox.put(message)
 
     def _notice_failure(self) -> None:
         self._channel.send(Heartbeat(False))
@@ -98,10 +111,26 @@ class _EngineProcess:
             self._send_health()
             time.sleep(messages.HEARTBEAT_SECONDS)
 
+    def _is_idle(self) -> bool:
+        core = self._core
+        return not self._by_id and core.is_ready and not (core.balancer and core.balancer.is_busy)
+
+    def _administer(self, call: Administer) -> None:
+        assert self._core.balancer
+        try:
+            reply = Administered(
+                call.id, self._core.balancer.administer(call.action, call.data), None
+            )
+        except ValueError as error:
+            reply = Administered(call.id, None, str(error))
+        self._channel.send(reply)
+
     def _take_messages(self) -> None:
-        """Waits only while there is nothing to run or to restart."""
-        while (not self._by_id and self._core.is_ready) or not self._inbox.empty():
+        while self._is_idle() or not self._inbox.empty():
             message = self._inbox.get()
+            if isinstance(message, Administer):
+                self._administer(message)
+                continue
             if isinstance(message, Abort):
                 for sequence in filter(None, map(self._by_id.get, message.ids)):
                     sequence.abort()
@@ -139,12 +168,17 @@ class _EngineProcess:
 
     def _send(self, **news: Any) -> None:
         state: dict[str, Any] = {"admitted": [], "results": [], "faults": []} | news
-        self._channel.send(Progress(**state, **self._core.load._asdict()))
+        stats = self._core.balancer.stats if self._core.balancer else None
+        self._channel.send(Progress(**state, **self._core.load._asdict(), eplb=stats))
 
 
 if __name__ == "__main__":
     # A signal to the whole group must leave the front end time to drain.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    log = logging.getLogger("fastdeploy_rocm")
+    log.setLevel(logging.INFO)
+    log.addHandler(handler := logging.StreamHandler())
+    handler.setFormatter(logging.Formatter("fastdeploy: %(message)s"))
     process = _EngineProcess(Channel(socket.socket(fileno=int(sys.argv[1])), messages.ToEngine))
     process.guarded(process.run)

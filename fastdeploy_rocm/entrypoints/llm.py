@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, overload
 
@@ -17,6 +18,7 @@ from fastdeploy_rocm.engine.engine import Engine, load_core
 from fastdeploy_rocm.engine.outputs import RequestOutput
 from fastdeploy_rocm.engine.ranks.meeting import follow, follows
 from fastdeploy_rocm.engine.request import Request
+from fastdeploy_rocm.eplb.orders import Stats
 
 from .arguments import Conversation, Params, Prompt, list_conversations, list_params, list_prompts
 from .frontend import ChatPrompt, chat_prompt, choose_template, render
@@ -55,6 +57,11 @@ class LLM:
         self.max_model_len = facts.max_model_len
         cache_tokens = facts.num_blocks * config.block_size
         self._admission = Admission(self._files, facts.vocab_size, self.max_model_len, cache_tokens)
+
+    @property
+    def eplb_stats(self) -> Stats | None:
+        """With `enable_eplb`: the latest step's balancedness, and what has been moved so far."""
+        return replace(self.core.balancer.stats) if self.core.balancer else None
 
     def close(self) -> None:
         """Ends the processes of several ranks, as dropping this object or exiting also does."""

@@ -1,4 +1,4 @@
-"""Expert load balancing. Only `tables` and `simulate` import Paddle.
+"""Expert load balancing. Only what runs on ranks, and `simulate`, imports Paddle.
 
 In shapes, E counts experts, P slots and N ranks. R is P - E, and slot s is on rank s // (P / N).
 """

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fastdeploy_rocm.eplb.orders import ExpertFacts
+
 
 @dataclass(frozen=True)
 class Work:
@@ -39,6 +41,7 @@ class Facts:
     max_step_tokens: int
     weight_bytes: int
     cost: ModelCost
+    experts: ExpertFacts | None = None  # with EPLB
 
     @property
     def hardware(self) -> str:

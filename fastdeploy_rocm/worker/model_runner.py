@@ -9,6 +9,8 @@ from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig, MoEPhase
 from fastdeploy_rocm.distributed import Groups
 from fastdeploy_rocm.distributed.dp_utils import TokenLayout, exchange_counts
+from fastdeploy_rocm.eplb.orders import Start
+from fastdeploy_rocm.eplb.rank_experts import RankExperts
 from fastdeploy_rocm.host import format_bytes, usable_cores
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
@@ -30,7 +32,12 @@ SERVING_TOKENS_ON_CPU, SERVING_TOKENS_ON_GPU = 256, 4096
 
 class ModelRunner:
     def __init__(
-        self, config: EngineConfig, checkpoint: Checkpoint, groups: Groups, serving: bool = False
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        groups: Groups,
+        serving: bool = False,
+        start: Start | None = None,
     ) -> None:
         self.num_threads = config.num_threads or usable_cores()
         ops.set_num_threads(self.num_threads)
@@ -43,14 +50,14 @@ class ModelRunner:
             device.release_unused_memory()
             free = device.free_memory() // (1 if device.is_gpu else groups.world.job.ranks_per_host)
             try:
-                self._load(config, checkpoint, free)
+                self._load(config, checkpoint, self._build(checkpoint, start), free)
             except MemoryError:
                 raise ValueError(
                     f"too little memory: '{checkpoint.name}' does not fit "
                     f"the {format_bytes(free)} free"
                 ) from None
 
-    def _build(self, checkpoint: Checkpoint) -> LoadPlan:
+    def _build(self, checkpoint: Checkpoint, start: Start | None) -> LoadPlan:
         groups, (config, family) = self.groups, read_family(checkpoint)
         groups.config.require_fit(config.shape)
         digest = hashlib.sha256(config.model_dump_json().encode()).hexdigest()[:12]
@@ -58,18 +65,24 @@ class ModelRunner:
         if groups.config.num_max_dispatch_tokens_per_rank is None:
             tokens = config.num_max_dispatch_tokens_per_rank
             groups.config = groups.config.revalidated(num_max_dispatch_tokens_per_rank=tokens)
-        plan = LoadPlan(groups)
+        self.balanced = None
+        if groups.config.enable_eplb and (moe := config.moe):
+            sizes = config.num_hidden_layers, moe.experts, moe.n_group
+            self.balanced = RankExperts(groups, *sizes, start)
+        plan = LoadPlan(groups, self.balanced)
         self.model = family(plan, config)
         return plan
 
-    def _load(self, config: EngineConfig, checkpoint: Checkpoint, free: int) -> None:
-        device, groups, plan = self.device, self.groups, self._build(checkpoint)
+    def _load(
+        self, config: EngineConfig, checkpoint: Checkpoint, plan: LoadPlan, free: int
+    ) -> None:
+        device, groups = self.device, self.groups
         model, tokens = self.model, config.max_num_batched_tokens
         sequences = min(config.max_num_seqs, tokens)
         if isinstance(device, ops.Gpu):
             allowance = self._measure_allowance(device, config, sequences, free)
         else:
-            allowance = host_allowance(plan.weight_bytes, free)
+            allowance = host_allowance(plan.weight_bytes + plan.reserved_bytes, free)
         allowance = replace(allowance, size=int(groups.world.gather_arrays(allowance.size).min()))
         context, vocab = model.config.max_position_embeddings, model.config.vocab_size
         self.budget = plan_cache(config, context, model.cache_bytes_per_token(), allowance)
@@ -97,6 +110,7 @@ class ModelRunner:
             max_step_tokens=tokens,
             weight_bytes=plan.weight_bytes,
             cost=cost_of(model),
+            experts=self.balanced.finish_loading() if self.balanced else None,
         )
 
     def _measure_allowance(

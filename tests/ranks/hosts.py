@@ -35,7 +35,7 @@ def two_hosts():
     try:
         commands = [
             f"netns add {second}",
-            f"link add link0 netns {first} mtu 9000 type veth peer name link0 netns {second} mtu 9000",
+            f"link add link0 netns {first} type veth peer name link0 netns {second}",
         ]
         for name, address in zip(names, ADDRESSES, strict=True):
             commands += [f"-n {name} addr add {address}/24 dev link0"]

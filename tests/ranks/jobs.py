@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from standin import kernels
 from tiny import bits, score
 
 from fastdeploy_rocm import SamplingParams
@@ -80,3 +81,20 @@ def ranks_under(pid):
         except (psutil.Error, AttributeError):
             continue
     return [found[rank] for rank in sorted(found)]
+
+
+def in_ranks(folder, code):
+    """The PYTHONPATH under which each rank runs this code as it starts, with its `RANK` set."""
+    (folder / "in_ranks.py").write_text("import os\nRANK = int(os.environ['PMI_RANK'])\n" + code)
+    (folder / "sitecustomize.py").write_text(
+        "import os\nif 'PMI_RANK' in os.environ: import in_ranks\n"
+    )
+    return os.pathsep.join([str(folder), *sys.path])
+
+
+def run_on_rocm(code, *arguments, ranks=2, **variables):
+    """Runs a script that sees stand-in GPUs."""
+    variables |= kernels.environment(devices=ranks) | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", code, *arguments]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -4,7 +4,6 @@ import os
 import random
 import signal
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from server.running import COMPLETIONS, MODULE, is_gone, started, wait_until
 
 from fastdeploy_rocm import LLM, SamplingParams
 
-from .jobs import EP, layout, ranks_under, requests, together
+from .jobs import EP, in_ranks, layout, ranks_under, requests, together
 
 TWO_RANKS = "-dp", "2", "--enable-expert-parallel"
 
@@ -127,13 +126,13 @@ def test_p5_p6_servers_start_together_and_leave_nothing_behind(tiny):
 
 
 def test_i3_a_rank_that_fails_to_load_ends_the_command_with_its_own_error(tiny, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os, safetensors\n"
+    fault = (
+        "import safetensors\n"
         "def unreadable(*_): raise OSError('this disk is failing')\n"
-        "if os.environ.get('PMI_RANK') == '1': safetensors.safe_open = unreadable\n"
+        "if RANK == 1: safetensors.safe_open = unreadable\n"
     )
     command = [*MODULE, "--model", tiny["tiny_granite_moe"], "--port", "0", *TWO_RANKS]
-    path = os.pathsep.join([str(tmp_path), *sys.path])
+    path = in_ranks(tmp_path, fault)
     done = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
     )

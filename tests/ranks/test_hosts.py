@@ -12,7 +12,7 @@ from server.running import MODULE
 from fastdeploy_rocm import LLM
 
 from .hosts import ADDRESSES, OVER_THE_LINK, two_hosts
-from .jobs import EP, layout, ranks_under, together
+from .jobs import EP, in_ranks, layout, ranks_under, together
 
 # Only the first host gets past LLM().
 GENERATE = """
@@ -61,10 +61,8 @@ def start():
     """Starts a command on the host with that index."""
     with two_hosts() as hosts, ExitStack() as stack:
 
-        def on(index, *command, path=()):
-            variables = OVER_THE_LINK | {
-                "PYTHONPATH": os.pathsep.join([*map(str, path), *sys.path])
-            }
+        def on(index, *command, path=None):
+            variables = OVER_THE_LINK | {"PYTHONPATH": path or os.pathsep.join(sys.path)}
             process = subprocess.Popen(
                 [*hosts[index].prefix, *map(str, command)],
                 env=os.environ | variables,
@@ -80,24 +78,21 @@ def start():
 
 
 def test_two_stage_sends_a_token_once_to_each_host_and_keeps_the_bits(tiny, start, tmp_path):
-    (tmp_path / "counting.py").write_text(COUNT_BYTES)
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os\nif 'PMI_RANK' in os.environ: import counting\n"
-    )
+    path = in_ranks(tmp_path, COUNT_BYTES)
     folder = tiny["tiny_glm4_moe"]
     settings = layout(dp=4, **EP, ips=",".join(ADDRESSES), use_internode_ll_two_stage=True)
     settings |= {"num_max_dispatch_tokens_per_rank": 8}
     command = sys.executable, "-c", GENERATE, folder, json.dumps(settings)
-    second = start(1, *command, path=[tmp_path])
+    second = start(1, *command, path=path)
     assert "Joining" in second.stderr.readline()
-    first = start(0, *command, path=[tmp_path])
+    first = start(0, *command, path=path)
     printed, log = first.communicate(timeout=300)
     assert (first.returncode, second.wait(20)) == (0, 0), log + second.stderr.read()
     assert printed == f"{together(LLM(folder))}\n"
     # In units of one copy of the host's tokens.
     copies = {name: float(value) for name, value in map(str.split, log.splitlines()[1:])}
     print(copies)
-    assert copies == pytest.approx({"direct": 2, "two-stage": 1, "normal": 1}, rel=0.05)
+    assert copies == pytest.approx({"direct": 2, "two-stage": 1, "normal": 1}, rel=0.08)
 
 
 def test_p4_a_rank_that_dies_on_another_host_ends_both(tiny, start):

@@ -3,13 +3,9 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
-import textwrap
 import time
 
 import pytest
-from standin import kernels
 from tiny import edit_tensors
 
 from fastdeploy_rocm import LLM, SamplingParams
@@ -17,7 +13,17 @@ from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.parallel_config import ModelShape
 
 from . import layer_cases
-from .jobs import EP, alone, call_on_ranks, golden_error, layout, ranks_under, together
+from .jobs import (
+    EP,
+    alone,
+    call_on_ranks,
+    golden_error,
+    in_ranks,
+    layout,
+    ranks_under,
+    run_on_rocm,
+    together,
+)
 
 # Small steps and a small cap put ranks on both exchanges, and in different phases.
 SMALL = {"max_num_batched_tokens": 40, "num_max_dispatch_tokens_per_rank": 4, "block_size": 8}
@@ -73,26 +79,25 @@ def test_fp8_dispatch_is_close_and_the_same_on_both_exchanges(glm, one_rank):
         assert together(llm) == alone(llm) != one_rank
 
 
+NOTE_CALLS = """
+from pathlib import Path
+from fastdeploy_rocm.model_executor.layers.moe import ep
+
+def note(runner, name):
+    method = getattr(runner, name)
+    def call(*arguments, **options):
+        Path(__file__).with_name(f"{runner.__name__}.{name}").touch()
+        return method(*arguments, **options)
+    setattr(runner, name, call)
+
+for runner in (ep.EPPrefillRunner, ep.EPDecoderRunner):
+    for name in ("moe_select", "dispatch", "combine"):
+        note(runner, name)
+"""
+
+
 def test_requests_pass_through_both_runners_and_idle_ranks_sleep(glm, tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(
-        textwrap.dedent(f"""
-        import os
-        if "PMI_RANK" in os.environ:
-            from fastdeploy_rocm.model_executor.layers.moe import ep
-
-            def note(runner, name):
-                method = getattr(runner, name)
-                def call(*arguments, **options):
-                    open(f"{tmp_path}/{{runner.__name__}}.{{name}}", "w").close()
-                    return method(*arguments, **options)
-                setattr(runner, name, call)
-
-            for runner in (ep.EPPrefillRunner, ep.EPDecoderRunner):
-                for name in ("moe_select", "dispatch", "combine"):
-                    note(runner, name)
-        """)
-    )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", in_ranks(tmp_path, NOTE_CALLS))
     with LLM(glm, **layout(dp=2, **EP), **SMALL) as llm:
         assert not list(tmp_path.glob("EP*"))
         llm.generate(list(range(20)), SamplingParams(max_tokens=3, ignore_eos=True))
@@ -132,7 +137,10 @@ def test_a_layout_that_cannot_work_is_refused_before_loading_with_one_that_can(l
         LLM(llama_copy, **layout(dp=2, **EP))
     for settings, message in [
         (layout(tp=4), r"6 attention heads .* --tensor-parallel-size 2 --data-parallel-size 2$"),
-        (layout(dp=4, **EP), r"6 experts .* --data-parallel-size 3 --enable-expert-parallel$"),
+        (
+            layout(dp=4, **EP),
+            r"6 experts .*redundant-experts 2; .* --data-parallel-size 3 --enable-expert-parallel$",
+        ),
         (layout(dp=32, dense_mlp_tp_size=32), "too narrow"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -173,11 +181,7 @@ with LLM(folder, **common, **settings) as llm:
     ids=["EP over IPC", "TP and EP over RCCL", "TP"],
 )
 def test_two_rocm_ranks(glm, settings, variables):
-    environment = os.environ | kernels.environment(devices=2) | variables
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, "-c", ON_ROCM, glm, json.dumps(settings)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    run_on_rocm(ON_ROCM, glm, json.dumps(settings), **variables)
 
 
 def test_r3_p7_scaling_and_the_shared_expert_count_once_on_every_path(glm):

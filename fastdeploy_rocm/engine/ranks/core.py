@@ -5,6 +5,7 @@ next token does not depend on how the cache was filled, so a restart changes no 
 """
 
 import logging
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -16,11 +17,13 @@ from fastdeploy_rocm.engine.core import Announce, Done, Load, record
 from fastdeploy_rocm.engine.replicas import Replicas
 from fastdeploy_rocm.engine.scheduler import Scheduler, Step
 from fastdeploy_rocm.engine.sequence import Sequence
+from fastdeploy_rocm.eplb.balancer import Balancer, saved_start
+from fastdeploy_rocm.eplb.orders import Start
 from fastdeploy_rocm.worker.facts import Facts, Rates
 
 from .job import RankJob
 from .meeting import RankError
-from .protocol import Measure, Measured, PackedChunk, Run, Stepped
+from .protocol import Begin, Measure, Measured, PackedChunk, Run, Stepped
 
 # The failure that ends the job: the third in a row in loading, or at one place in a sequence.
 MAX_FAILURES = 3
@@ -53,7 +56,13 @@ class RankCore:
         self._is_woken, self._fatal = False, ""
         self._strikes: Counter[tuple[Sequence, int] | None] = Counter()
         self._experts_read = [0] * config.world_size
-        self.facts = facts = self._start()
+        self.balancer: Balancer | None = None
+        self.facts = facts = self._start(saved_start(config.eplb))
+        if facts.experts:
+            ranks = config.world_size, config.hosts, facts.is_gpu
+            self.balancer = Balancer(config.eplb, facts.experts, config.model, *ranks)
+            weakref.finalize(self, self.balancer.save)
+        self._step_began = self._step_seconds = 0.0
         self._settings |= {
             "num_gpu_blocks_override": facts.num_blocks,
             "max_model_len": facts.max_model_len,
@@ -70,7 +79,7 @@ class RankCore:
             for first in range(0, config.world_size, size)
         ]
 
-    def _start(self) -> Facts:
+    def _start(self, experts: Start | None) -> Facts:
         on_failure = self._on_failure
 
         def report(cause: str) -> None:
@@ -81,7 +90,7 @@ class RankCore:
         self.job = job = RankJob(self._config, report)
         self._finalizer = weakref.finalize(self, job.close)
         try:
-            return job.load(self._settings, self._serving).facts
+            return job.load(Begin(self._settings, self._serving, experts)).facts
         except BaseException as error:
             self._stop(str(error) or type(error).__name__)
             raise
@@ -93,6 +102,8 @@ class RankCore:
     def close(self) -> None:
         self._fatal = self._fatal or "the model has been closed"
         self._stop(None)
+        if self.balancer:
+            self.balancer.save()
 
     @property
     def is_ready(self) -> bool:
@@ -133,6 +144,8 @@ class RankCore:
         for team in self._teams:
             if team.steps is None:
                 self._begin_step(team, announce)
+        if self.balancer:
+            self.balancer.work()
         busy = [team for team in self._teams if team.steps is not None]
         has_idle = len(busy) < len(self._teams)
 
@@ -144,9 +157,13 @@ class RankCore:
 
     def _begin_step(self, team: _Team, announce: Announce) -> None:
         steps = [scheduler.schedule() for scheduler in team.schedulers]
-        if not any(steps):
+        has_tokens, balancer = any(steps), self.balancer
+        move = balancer.order(self._step_seconds if has_tokens else None) if balancer else None
+        if not has_tokens and not move:
             return
-        runs = [Run([PackedChunk.of(chunk) for _, chunk in step]) for step in steps]
+        packed = ([PackedChunk.of(chunk) for _, chunk in step] for step in steps)
+        runs = [Run(chunks if has_tokens else None, move) for chunks in packed]
+        self._step_began = time.monotonic()
         team.steps, tp = steps, self._config.tensor_parallel_size
         self.job.ask({rank: runs[index // tp] for index, rank in enumerate(team.ranks)})
         if announce:
@@ -162,6 +179,11 @@ class RankCore:
             each.experts_read for each in replies
         ]
         steps, team.steps, done = team.steps or [], None, []
+        if self.balancer:
+            # Slow to grow, so that one long prefill does not set the pace for a decode step.
+            seconds = time.monotonic() - self._step_began
+            self._step_seconds = min(seconds, 1.1 * self._step_seconds + 0.001)
+            self.balancer.hear([each.report for each in replies if each.report])
         firsts = replies[:: self._config.tensor_parallel_size]
         for scheduler, step, reply in zip(team.schedulers, steps, firsts, strict=False):
             done += record(scheduler, step, reply.results)
@@ -183,7 +205,7 @@ class RankCore:
                 break
             _log.warning("Restarting the ranks; open requests will go on where they stopped")
             try:
-                self._start()
+                self._start(self.balancer.restart() if self.balancer else None)
             except RankError as error:
                 cause = str(error)
                 self._strikes[None] += 1

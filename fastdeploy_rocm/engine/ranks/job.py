@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
 
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.engine.messages import Failed
@@ -32,11 +31,11 @@ class RankJob:
         self._heard = [0.0] * config.world_size
         self._is_loaded = self._is_closed = False
 
-    def load(self, settings: dict[str, Any], serving: bool) -> Loaded:
+    def load(self, begin: Begin) -> Loaded:
         everyone = range(self._config.world_size)
         self._meeting.gather(self._ranks)
         threading.Thread(target=self._listen, daemon=True).start()
-        self.ask(dict.fromkeys(everyone, Begin(settings, serving)))
+        self.ask(dict.fromkeys(everyone, begin))
         if self._config.hosts > 1:
             self.wait(lambda: self.has_replies([0]))
             port = self.replies[0]

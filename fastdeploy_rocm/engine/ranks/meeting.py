@@ -30,7 +30,9 @@ class RankError(ValueError):
 
 
 def _shared_settings(config: EngineConfig) -> dict[str, str]:
-    return {"release": __version__} | {name: str(value) for name, value in config}
+    return {"release": __version__} | {
+        name: str(value) for name, value in config.model_dump().items()
+    }
 
 
 class Meeting:

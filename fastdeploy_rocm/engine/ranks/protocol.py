@@ -7,6 +7,7 @@ from typing import Any, overload
 import msgspec
 
 from fastdeploy_rocm.engine.messages import Failed, Message
+from fastdeploy_rocm.eplb.orders import Move, Report, Start
 from fastdeploy_rocm.worker.facts import Facts, Rates
 from fastdeploy_rocm.worker.step import Chunk, ChunkResult, Sampling
 
@@ -77,6 +78,7 @@ class Hello(Message):
 class Begin(Message):
     settings: dict[str, Any]
     serving: bool
+    experts: Start | None
 
 
 class Port(Message):
@@ -86,7 +88,8 @@ class Port(Message):
 
 
 class Run(Message):
-    chunks: list[PackedChunk]
+    chunks: list[PackedChunk] | None  # None if no replica has any, and only experts move
+    move: Move | None
 
 
 class Measure(Message):
@@ -112,6 +115,7 @@ class Loaded(Message):
 class Stepped(Message):
     results: list[ChunkResult]
     experts_read: int
+    report: Report | None
 
 
 class Measured(Message):

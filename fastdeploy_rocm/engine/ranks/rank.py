@@ -101,7 +101,7 @@ class _Rank:
 
         groups = join(config, comm, per_host, config.device, self._place)
         checkpoint = Checkpoint.open(config.model, config.revision)
-        runner = ModelRunner(config, checkpoint, groups, begin.serving)
+        runner = ModelRunner(config, checkpoint, groups, begin.serving, begin.experts)
         reply: protocol.Reply = Loaded(runner.facts)
         while True:
             runner.device.synchronize()
@@ -110,9 +110,14 @@ class _Rank:
             message = self._channel.receive()
             self._busy = True
             match message:
-                case Run(chunks):
-                    results = runner.step([chunk.unpack() for chunk in chunks])
-                    reply = Stepped(results, runner.experts_read())
+                case Run(chunks, move):
+                    if balanced := runner.balanced:
+                        balanced.obey(move)
+                    results = (
+                        [] if chunks is None else runner.step([each.unpack() for each in chunks])
+                    )
+                    report = balanced.report() if balanced else None
+                    reply = Stepped(results, runner.experts_read(), report)
                 case Measure():
                     reply = Measured(runner.measure_rates())
 

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from fastdeploy_rocm import __version__
 
 from .backend import Backend
+from .eplb_routes import add_eplb_routes
 from .errors import ApiError
 from .exchange import Exchange, Gate, error_response, json_response
 from .protocol import Body, ChatBody, CompletionBody, Object
@@ -103,6 +104,8 @@ def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
     @app.get(METRICS, response_class=Response)
     async def metrics() -> Response:
         return Response(backend.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    add_eplb_routes(app, backend, config)
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:

@@ -23,7 +23,7 @@ class Backend:
     """Make it within the event loop."""
 
     def __init__(self, config: EngineConfig, options: ReplyConfig, files: ModelFiles) -> None:
-        self._config, self._options, self._files = config, options, files
+        self.config, self._options, self._files = config, options, files
         self.metrics = Metrics()
         self.engine = EngineClient(config, self.metrics)
         self._service: Service | None = None
@@ -48,7 +48,7 @@ class Backend:
         async def work() -> _Result:
             ready = await self.engine.ready()
             self._service = await asyncio.to_thread(
-                Service, self._config, self._options, self._files, ready
+                Service, self.config, self._options, self._files, ready
             )
             return await once_loaded(ready.device)
 

@@ -7,12 +7,23 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.engine import messages
-from fastdeploy_rocm.engine.messages import Abort, Add, Failed, Heartbeat, Progress, Ready, Start
+from fastdeploy_rocm.engine.messages import (
+    Abort,
+    Add,
+    Administer,
+    Administered,
+    Failed,
+    Heartbeat,
+    Progress,
+    Ready,
+    Start,
+)
 from fastdeploy_rocm.engine.outputs import RequestOutput
 from fastdeploy_rocm.engine.request import Request
 from fastdeploy_rocm.validation import FieldError
@@ -78,6 +89,7 @@ class EngineClient:
         self._config, self._metrics = config, metrics
         self._live: dict[int, _Prompt] = {}  # by the ids of unfinished completions
         self._next_id = 0
+        self._answers: dict[int, asyncio.Future[Administered]] = {}
         self._healthy_until = 0.0
         self._refusal: ApiError | None = ApiError(503, "the model is still loading")
         self._ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
@@ -119,6 +131,10 @@ class EngineClient:
                             time.monotonic() + SILENCE_SECONDS,
                         )
                         self._ready.set_result(ready)
+                    case Administered() as answer:
+                        waiter = self._answers.pop(answer.id, None)
+                        if waiter and not waiter.done():
+                            waiter.set_result(answer)
                     case Failed(message):
                         self.refuse_all(f"the engine has stopped: {message}")
                         raise ValueError(message)
@@ -137,6 +153,21 @@ class EngineClient:
         self._refusal = ApiError(503, reason)
         for prompt in self._live.values():
             prompt.generation.fail(ApiError(503, reason))
+        for waiter in self._answers.values():
+            if not waiter.done():
+                waiter.set_exception(ApiError(503, reason))
+
+    async def administer(self, action: str, data: object = None) -> Any:
+        """The load balancer's answer. Raises ValueError if it refuses."""
+        if self._refusal:
+            raise ApiError(503, str(self._refusal))
+        self._next_id += 1
+        waiter = self._answers[self._next_id] = asyncio.get_running_loop().create_future()
+        self._send(Administer(self._next_id, action, data))
+        answer = await waiter
+        if answer.refusal:
+            raise ValueError(answer.refusal)
+        return answer.result
 
     def close(self) -> None:
         if self._config.world_size > 1:

@@ -38,6 +38,27 @@ def _events(chunks: Iterable[Object]) -> bytes:
     return b"".join([b"data: " + _encode(chunk) + b"\n\n" for chunk in chunks])
 
 
+async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
+    too_large = ApiError(413, f"the body is larger than max_body_bytes of {limit}")
+    if int(dict(scope["headers"]).get(b"content-length", 0)) > limit:
+        raise too_large
+
+    async def read() -> bytes:
+        data, more = bytearray(), True
+        while more:
+            message = await receive()
+            data += message.get("body", b"")
+            more = message.get("more_body", False)
+            if len(data) > limit:
+                raise too_large
+        return bytes(data)
+
+    try:
+        return await asyncio.wait_for(read(), BODY_SECONDS)
+    except asyncio.TimeoutError:
+        raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+
+
 class Gate:
     """Counts the completions that have been let in and not yet delivered."""
 
@@ -63,7 +84,7 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._gate.require_room()
-            data = await self._read(scope, receive)
+            data = await read_body(scope, receive, self._gate.config.max_body_bytes)
             self._gate.require_room()
             self._hold(1)
             answer = asyncio.ensure_future(self._answer(data, send))
@@ -84,27 +105,6 @@ class Exchange(Response):
     def _hold(self, completions: int) -> None:
         self._gate.open += completions - self._held
         self._held = completions
-
-    async def _read(self, scope: Scope, receive: Receive) -> bytes:
-        limit = self._gate.config.max_body_bytes
-        too_large = ApiError(413, f"the body is larger than max_body_bytes of {limit}")
-        if int(dict(scope["headers"]).get(b"content-length", 0)) > limit:
-            raise too_large
-
-        async def read() -> bytes:
-            data, more = bytearray(), True
-            while more:
-                message = await receive()
-                data += message.get("body", b"")
-                more = message.get("more_body", False)
-                if len(data) > limit:
-                    raise too_large
-            return bytes(data)
-
-        try:
-            return await asyncio.wait_for(read(), BODY_SECONDS)
-        except asyncio.TimeoutError:
-            raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
 
     async def _answer(self, data: bytes, send: Send) -> Response | None:
         backend, patience = self._gate.backend, self._gate.config.max_waiting_time

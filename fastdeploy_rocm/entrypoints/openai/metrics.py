@@ -4,6 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.engine.messages import Progress
+from fastdeploy_rocm.eplb.orders import Stats
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
@@ -34,6 +35,13 @@ _COUNTERS = {
     "prefix_gpu_cache_token_num": "Prompt tokens found in the cache.",
     "prefix_cpu_cache_token_num": "Zero: there is no second tier of cache.",
     "send_cache_failed_num": "Zero: the cache is never transferred.",
+}
+# By their fields in `eplb.orders.Stats`.
+_EPLB_COUNTERS = {
+    "rebalances": "Rounds of expert load balancing that have ended, with or without moves.",
+    "moved_experts": "Slots that have received another expert.",
+    "pause_seconds": "The time that steps have spent on moving experts.",
+    "overdue_transfers": "Transfers of experts that went past transfer_timeout.",
 }
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
@@ -73,6 +81,7 @@ class Metrics:
         self._prompts = self._hits = self._tokens = self._cached = 0
         self._progress: Progress | None = None
         self._token_gap = 0.0
+        self._eplb = Stats()
 
     def describe(self, config: EngineConfig, blocks: int) -> None:
         blocks *= config.data_parallel_size
@@ -89,9 +98,22 @@ class Metrics:
             registry=self._registry,
         )
         info.labels(**labels).set(1)
+        if config.enable_eplb:
+            text = "In the latest step, the mean rank's picks over the busiest rank's."
+            gauge = Gauge("fastdeploy:eplb_balancedness", text, registry=self._registry)
+            gauge.set_function(lambda: self._eplb.balancedness)
+            for name, text in _EPLB_COUNTERS.items():
+                self._counters[name] = Counter(
+                    f"fastdeploy:eplb_{name}", text, registry=self._registry
+                )
 
     def progressed(self, progress: Progress) -> None:
         self._progress = progress
+        if progress.eplb:
+            before, self._eplb = self._eplb, progress.eplb
+            for name in _EPLB_COUNTERS:
+                if added := getattr(self._eplb, name) - getattr(before, name):
+                    self._counters[name].inc(added)
 
     def accepted(self, max_tokens: int) -> None:
         self._counters["requests_number"].inc()

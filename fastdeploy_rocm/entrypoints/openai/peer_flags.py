@@ -47,8 +47,6 @@ NO_JOB = {
 MISSING: dict[str, tuple[str, tuple[str, ...]]] = {
     "local_data_parallel_id": ("a server for each replica, where one serves all", ("0",)),
     "pipeline_parallel_size": ("pipeline parallelism", ("1",)),
-    "enable_eplb": ("expert load balancing", ()),
-    "eplb_config": ("expert load balancing", ()),
     "splitwise_role": (_DISAGGREGATION, ("mixed",)),
     "router": (_DISAGGREGATION, ()),
     "scheduler_name": (_DISAGGREGATION, ("local",)),

@@ -10,6 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from fastdeploy_rocm.distributed import Groups
+from fastdeploy_rocm.eplb.rank_experts import RankExperts
 
 from .stored import Part, StoredPart, StoredTensor, chunks, list_tensors
 
@@ -31,9 +32,11 @@ class _Step:
 
 
 class LoadPlan:
-    def __init__(self, groups: Groups) -> None:
+    def __init__(self, groups: Groups, balanced: RankExperts | None = None) -> None:
         # Which share of the weights the layers take, and where they put it.
         self.groups, self.device = groups, groups.device
+        self.balanced = balanced
+        self.reserved_bytes = 0  # that layers have taken beside their weights
         self._steps: list[_Step] = []
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._copies: dict[str, str] = {}

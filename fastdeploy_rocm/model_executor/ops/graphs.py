@@ -51,7 +51,7 @@ class GraphSet(ABC):
 _recording = threading.local()
 
 
-def on_host(call: Callable[[], None]) -> None:
+def on_host(call: Callable[[], object]) -> None:
     """Runs Python between CPU ops, now and in each replay of a graph that is being recorded.
 
     It must hold addresses and not tensors, or that graph would keep their memory to itself.

@@ -15,6 +15,10 @@ class PackedExperts:
         self.gate_up = PackedWeight(2 * PANEL * -(-width // PANEL), hidden, count, device)
         self.down = PackedWeight(hidden, width, count, device)
 
+    def tensors(self) -> list[Tensor]:
+        """All that belongs to an expert, which is the first axis of each."""
+        return [self.gate_up.data, self.down.data]
+
     def write_gate(self, rows: Tensor, first_row: int = 0, expert: int = 0) -> None:
         self.gate_up.write(rows, 2 * first_row, expert, panel_step=2)
 

@@ -109,6 +109,10 @@ def group_limited_topk(
     top_k: int,
     renormalize: bool,
     routed_scaling_factor: float,
+    expert_id_to_ep_rank_array: Tensor | None = None,
+    expert_in_rank_num_list: Tensor | None = None,
+    tokens_per_expert_stats_list: Tensor | None = None,
+    redundant_ep_rank_num_plus_one: int = 1,
     *,
     live: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -117,7 +121,11 @@ def group_limited_topk(
     `moe_topk_select` without a bias, within the `topk_group` groups whose best expert is best.
     """
     rule = top_k, renormalize, routed_scaling_factor, live
-    ids, weights, _ = _select(_Scoring.SOFTMAX, logits, None, *rule, (n_group, topk_group))
+    tables = expert_id_to_ep_rank_array, expert_in_rank_num_list, tokens_per_expert_stats_list
+    replicas = *tables, redundant_ep_rank_num_plus_one
+    ids, weights, _ = _select(
+        _Scoring.SOFTMAX, logits, None, *rule, (n_group, topk_group), replicas
+    )
     return ids, weights
 
 

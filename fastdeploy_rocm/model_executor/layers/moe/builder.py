@@ -1,6 +1,7 @@
 """Makes a model's MoE layers, with the experts, or the slices of them, that this rank holds."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 
 from fastdeploy_rocm.model_executor.layers.config import MoeSpec
 from fastdeploy_rocm.model_executor.layers.linear import fp32_weight
@@ -21,7 +22,7 @@ class MoeBuilder:
         self._exchange: Exchange
         # The groups within which a routed expert, and the shared one, are sliced.
         if groups.config.layer_mode == "all2all":
-            self._exchange, self._sliced = AllToAll(groups, spec), (alone, alone)
+            self._exchange, self._sliced = AllToAll(groups, spec, plan.balanced), (alone, alone)
         elif ep.world_size > 1:
             self._exchange, self._sliced = Gathered(ep, self._slots), (alone, ep)
         else:
@@ -38,12 +39,21 @@ class MoeBuilder:
         plan, spec = self._plan, self._spec
         for each in range(spec.experts):
             plan.check(expert(each))
-        return FusedMoE(
+        balanced = plan.balanced
+        held = balanced.held(index) if balanced else self._slots
+        layer = FusedMoE(
             spec,
             index,
             fp32_weight(plan, [Part(f"{router}.weight", (spec.experts, spec.hidden))]),
             fp32_weight(plan, [bias]) if bias else None,
-            Ffns(plan, list(map(expert, self._slots)), self._sliced[0]),
+            Ffns(plan, list(map(expert, held)), self._sliced[0]),
             Ffns(plan, [shared], self._sliced[1]) if shared else None,
             self._exchange,
         )
+        if balanced:
+            plan.reserved_bytes += balanced.add_layer(index, layer.experts.weights.tensors())
+            if not balanced.solves:  # the routing op then splits an expert's picks, and counts them
+                eplb_config = SimpleNamespace(redundant_experts_num=balanced.redundant)
+                layer.redundant_table_manger = balanced.tables
+                layer.fd_config = SimpleNamespace(eplb_config=eplb_config)
+        return layer

@@ -6,6 +6,7 @@ from paddle import Tensor
 
 from fastdeploy_rocm.distributed import Group, Groups
 from fastdeploy_rocm.distributed.dp_utils import TokenLayout
+from fastdeploy_rocm.eplb.rank_experts import RankExperts
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.layers.config import MoeSpec
 from fastdeploy_rocm.model_executor.ops.exchange import localize
@@ -42,14 +43,16 @@ class Gathered:
 class AllToAll:
     """Tokens go to their experts and each pick's row comes back, with one rank's bits."""
 
-    def __init__(self, groups: Groups, spec: MoeSpec) -> None:
+    def __init__(self, groups: Groups, spec: MoeSpec, balanced: RankExperts | None) -> None:
         config, group = groups.config, groups.ep
+        self._chooser = balanced if balanced and balanced.solves else None
         self._ranks, self._use_fp8 = group.world_size, config.enable_fp8_dispatch
         sizes = spec.top_k, spec.hidden, spec.experts, "mixed", config.low_latency_tokens
         place: dict[str, Any] = {
             "ep_size": group.world_size,
             "ep_rank": group.rank,
             "ep_group": group,
+            "redundant_experts_num": balanced.redundant if balanced else 0,
         }
         self.prefill = EPPrefillRunner(*sizes, **place)
         two_stage = config.use_internode_ll_two_stage
@@ -58,6 +61,8 @@ class AllToAll:
     def __call__(self, layer: FusedMoE, x: Tensor, gate_out: Tensor, layout: TokenLayout) -> Tensor:
         runner = self.prefill if layout.capacity is None else self.decoder
         ids, weights = runner.moe_select(layer, gate_out, layout.live)
+        if self._chooser:
+            ids = self._chooser.choose(layer.layer_idx, ids, layout.capacity)
         if layout.capacity is None:
             return _with_shared(self._prefill(layer, x, ids, weights), layer.run_shared(x))
 

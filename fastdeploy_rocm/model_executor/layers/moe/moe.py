@@ -43,15 +43,6 @@ def select_experts(
             **options,
         )
         return ids, weights
-    if manager is not None:
-        return gpu.moe_redundant_topk_select(
-            gating_logits=gate_out,
-            bias=bias,
-            moe_topk=top_k,
-            apply_norm_weight=True,
-            enable_softmax_top_k_fused=False,
-            **options,
-        )
     if layer.topk_method == "group_limited_greedy":
         rule = (
             layer.n_group,
@@ -61,6 +52,15 @@ def select_experts(
             layer.routed_scaling_factor,
         )
         return ops.group_limited_topk(gate_out, *rule, **options)
+    if manager is not None:
+        return gpu.moe_redundant_topk_select(
+            gating_logits=gate_out,
+            bias=bias,
+            moe_topk=top_k,
+            apply_norm_weight=True,
+            enable_softmax_top_k_fused=False,
+            **options,
+        )
     return gpu.moe_topk_select(gate_out, bias, top_k, True, False, **options)
 
 
@@ -74,7 +74,8 @@ class Exchange(Protocol):
 
 class FusedMoE(nn.Layer):
     needs_fp32_input = True
-    redundant_table_manger = None
+    redundant_table_manger: Any = None
+    fd_config: Any = None
 
     def __init__(
         self,

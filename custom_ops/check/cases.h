@@ -194,8 +194,10 @@ inline void attention(Trial& t, int length, int kv_heads, int sharing, int dim, 
   Bf16* queries = t.blank<Bf16>(tokens * width);
   t.run(&Kernels::rotary_table,
         {t.put(positions), t.put(t.normal<float>(dim / 2)), angles, tokens, dim / 2});
+  // Shapes with shared KV heads check the norms, and the others their absence.
+  const float* norms = heads > kv_heads ? t.put(t.normal<float>(2 * dim)) : nullptr;
   t.run(&Kernels::rotary_cache, {t.put(t.normal<float>(tokens * qkv_width)), angles, t.put(slots),
-                                 queries, cache, tokens, heads});
+                                 queries, cache, tokens, heads, norms, 0.01f});
   t.output("angles", angles, tokens * dim, 0, 1e-6);
   t.output("queries", queries, tokens * width, kBf16Step, 1e-5);
 

@@ -161,6 +161,8 @@ struct RotaryCacheArgs {
   Bf16* queries;         // [tokens, heads, head_dim]
   KvCache cache;
   int64_t tokens, heads;
+  const float* norms;  // [2, head_dim] or null: weights of each query's, then each key's RMS norm
+  float epsilon;
 };
 
 struct AttentionArgs {

@@ -40,6 +40,24 @@ inline void rotary_table(const RotaryTableArgs& a) {
   });
 }
 
+// The head itself, or in `normed` its RMS norm with the weights of queries or keys.
+inline const float* norm_head(const RotaryCacheArgs& a, const float* head, bool is_key,
+                              float* normed) {
+  if (!a.norms) return head;
+  const int64_t dim = a.cache.head_dim;
+  Floats squares{};
+  for_vectors(dim, [&](int64_t i, int lanes) {
+    const Floats value = load(head + i, lanes);
+    squares = fma(value, value, squares);
+  });
+  const float scale = 1 / std::sqrt(sum_lanes(squares) / dim + a.epsilon);
+  for_vectors(dim, [&](int64_t i, int lanes) {
+    store(normed + i, load(head + i, lanes) * scale * load(a.norms + is_key * dim + i, lanes),
+          lanes);
+  });
+  return normed;
+}
+
 // Rotates element i of a head with element i + half.
 inline void rotate(const float* head, const float* table, int64_t half, Bf16* out) {
   for_vectors(half, [&](int64_t i, int lanes) {
@@ -62,12 +80,14 @@ inline void rotary_cache(const RotaryCacheArgs& a) {
               "rotary_cache: a slot is outside the cache");
       const float* qkv = a.qkv + token * (a.heads + 2 * kv_heads) * dim;
       const float* table = a.table + token * dim;
+      float normed[kMaxHeadDim];
       for (int64_t q = head * sharing; q < (head + 1) * sharing; ++q) {
-        rotate(qkv + q * dim, table, dim / 2, a.queries + (token * a.heads + q) * dim);
+        rotate(norm_head(a, qkv + q * dim, false, normed), table, dim / 2,
+               a.queries + (token * a.heads + q) * dim);
       }
 
       Bf16 key[kMaxHeadDim], value[kMaxHeadDim];
-      rotate(qkv + (a.heads + head) * dim, table, dim / 2, key);
+      rotate(norm_head(a, qkv + (a.heads + head) * dim, true, normed), table, dim / 2, key);
       const float* source = qkv + (a.heads + kv_heads + head) * dim;
       for_vectors(dim,
                   [&](int64_t i, int lanes) { store(value + i, load(source + i, lanes), lanes); });

@@ -47,11 +47,29 @@ struct RotaryCache : RotaryCacheArgs {
   using Shared = NoShared;
 
   constexpr int all_heads() const { return heads + 2 * cache.kv_heads; }
-  constexpr int threads_per_head() const { return ceil_div(cache.head_dim / 2, kRun); }
+
+  // A power of two, so that a head lies within one wave.
+  constexpr int threads_per_head() const {
+    static_assert(kMaxHeadDim / 2 / kRun <= 32);
+    int threads = 1;
+    while (threads * kRun < cache.head_dim / 2) threads *= 2;
+    return threads;
+  }
+
+  // The inverse RMS of a head. All lanes of the wave must call it together.
+  FD_DEVICE float norm_scale(const Floats<kRun>& x, const Floats<kRun>& y) const {
+    float squares = 0;
+    FD_UNROLL
+    for (int j = 0; j < kRun; ++j)
+      squares = fmaf(x.at[j], x.at[j], fmaf(y.at[j], y.at[j], squares));
+    for (int bit = 1; bit < threads_per_head(); bit *= 2)
+      squares += shuffle(squares, lane_index() ^ bit);
+    return 1 / sqrtf(squares / cache.head_dim + epsilon);
+  }
 
   FD_DEVICE void operator()(Shared&) const {
-    has_whole_runs(cache.head_dim, qkv, table, queries, cache.data) ? compute<true>()
-                                                                    : compute<false>();
+    has_whole_runs(cache.head_dim, qkv, table, norms, queries, cache.data) ? compute<true>()
+                                                                           : compute<false>();
   }
 
   template <bool kWhole>
@@ -59,13 +77,28 @@ struct RotaryCache : RotaryCacheArgs {
     const int thread = grid_thread(), row = thread / threads_per_head();
     const int64_t token = row / all_heads(), dim = cache.head_dim, half = dim / 2;
     const int head = row % all_heads(), i = thread % threads_per_head() * kRun, count = half - i;
-    if (token >= tokens) return;
-    auto x = load<kRun, kWhole>(qkv + row * dim + i, count),
-         y = load<kRun, kWhole>(qkv + row * dim + half + i, count);
+    const bool has_run = token < tokens && count > 0;
+    Floats<kRun> x{}, y{};
+    if (has_run) {
+      x = load<kRun, kWhole>(qkv + row * dim + i, count);
+      y = load<kRun, kWhole>(qkv + row * dim + half + i, count);
+    }
+    const float scale = norms ? norm_scale(x, y) : 1;
+    if (!has_run) return;
     const bool is_value = head >= heads + cache.kv_heads;
     if (!is_value) {
       const auto cos = load<kRun, kWhole>(table + token * dim + i, count);
       const auto sin = load<kRun, kWhole>(table + token * dim + half + i, count);
+      if (norms) {
+        const float* weights = norms + (head < heads ? 0 : dim) + i;
+        const auto of_x = load<kRun, kWhole>(weights, count),
+                   of_y = load<kRun, kWhole>(weights + half, count);
+        FD_UNROLL
+        for (int j = 0; j < kRun; ++j) {
+          x.at[j] = x.at[j] * scale * of_x.at[j];
+          y.at[j] = y.at[j] * scale * of_y.at[j];
+        }
+      }
       FD_UNROLL
       for (int j = 0; j < kRun; ++j) {
         const float turned = x.at[j] * cos.at[j] - y.at[j] * sin.at[j];

@@ -37,7 +37,8 @@ Tensors rotary_table(const Tensor& positions, const Tensor& frequencies) {
 }
 
 void rotary_cache(const Tensor& qkv, const Tensor& table, const Tensor& slots, Tensor& cache,
-                  int64_t heads, Tensor* queries, Tensor* /*cache_out*/) {
+                  const OptionalTensor& norms, int64_t heads, float epsilon, Tensor* queries,
+                  Tensor* /*cache_out*/) {
   const Op op(qkv);
   const int64_t tokens = size(qkv, 0), head_dim = size(table, 1);
   const KvCache kv = checked_cache(op, cache, heads, head_dim);
@@ -45,7 +46,8 @@ void rotary_cache(const Tensor& qkv, const Tensor& table, const Tensor& slots, T
   op.launch(&Kernels::rotary_cache,
             {op.data<float>(qkv, "qkv", {tokens, (heads + 2 * kv.kv_heads) * head_dim}),
              op.data<float>(table, "table", {tokens, head_dim}),
-             op.data<int32_t>(slots, "slots", {tokens}), out.data, kv, tokens, heads});
+             op.data<int32_t>(slots, "slots", {tokens}), out.data, kv, tokens, heads,
+             op.data<float>(norms, "norms", {2 * head_dim}), epsilon});
   queries->set_impl(out.tensor.impl());
 }
 
@@ -83,8 +85,8 @@ PD_BUILD_OP(fd_rotary_table)
     .SetKernelFn(PD_KERNEL(fd::rotary_table));
 
 PD_BUILD_OP(fd_rotary_cache)
-    .Inputs({"qkv", "table", "slots", "cache"})
-    .Attrs({"heads: int64_t"})
+    .Inputs({"qkv", "table", "slots", "cache", paddle::Optional("norms")})
+    .Attrs({"heads: int64_t", "epsilon: float"})
     .Outputs({"queries", "cache_out"})
     .SetInplaceMap({{"cache", "cache_out"}})
     .SetKernelFn(PD_KERNEL(fd::rotary_cache));

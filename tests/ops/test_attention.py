@@ -10,13 +10,14 @@ from fastdeploy_rocm.model_executor import ops
 
 pytestmark = pytest.mark.usefixtures("isa")
 rng = np.random.default_rng(0)
+EPSILON = 0.3
 
 
 def frequencies(dim):
     return (1e4 ** -(np.arange(0, dim, 2) / dim)).astype(np.float32)
 
 
-def attend(qkv, kv_heads, block_size, chunk, shuffle=True):
+def attend(qkv, kv_heads, block_size, chunk, shuffle=True, norms=None):
     """One sequence, `chunk` tokens at a time, in scattered blocks of a cache full of NaN."""
     length, all_heads, dim = qkv.shape
     heads, blocks = all_heads - 2 * kv_heads, -(-length // block_size) + 2
@@ -32,7 +33,7 @@ def attend(qkv, kv_heads, block_size, chunk, shuffle=True):
         rotary = ops.rotary_table(ints(positions), tensor(frequencies(dim)))
         targets = ints(table[positions // block_size] * block_size + positions % block_size)
         rows = tensor(qkv[positions].reshape(len(positions), -1))
-        queries = ops.rotary_cache(rows, rotary, targets, cache, heads)
+        queries = ops.rotary_cache(rows, rotary, targets, cache, heads, norms, EPSILON)
         layout = ints(positions), ints([0, len(positions)]), ints([0, blocks]), ints(table)
         outputs.append(array(ops.paged_attention(queries, cache, *layout, block_size, dim**-0.5)))
     return np.concatenate(outputs).reshape(length, heads, dim)
@@ -64,6 +65,17 @@ def test_matches_numpy_with_the_same_bits_however_it_is_cut(
 
     ops.set_num_threads(4)  # enough that few queries are split by partition
     assert_array_equal(attend(qkv, kv_heads, block, chunk, shuffle), whole)
+
+
+@pytest.mark.parametrize("dim", [2, 12, 80, 128, 256])
+def test_heads_of_queries_and_keys_are_normalised_before_they_turn(dim):
+    qkv = normal(rng, 19, 10, dim) * rng.uniform(0.2, 3, (19, 10, 1)).astype(np.float32)
+    norms = rng.uniform(0.5, 1.5, (2, dim)).astype(np.float32)
+    normed, qk = qkv.copy(), qkv[:, :8]
+    normed[:, :8] *= norms[[0] * 6 + [1] * 2] / np.sqrt((qk**2).mean(-1, keepdims=True) + EPSILON)
+    whole = attend(qkv, 2, 16, 19, norms=tensor(norms.ravel()))
+    assert_allclose(whole, attend(normed, 2, 16, 19), rtol=ref.BF16_STEP, atol=0.01)
+    assert_array_equal(attend(qkv, 2, 16, 3, norms=tensor(norms.ravel())), whole)
 
 
 def test_rotary_at_late_positions():

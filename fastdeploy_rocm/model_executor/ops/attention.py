@@ -18,12 +18,21 @@ def rotary_table(positions: Tensor, frequencies: Tensor) -> Tensor:
     return run_op("fd_rotary_table", positions, frequencies)[0]
 
 
-def rotary_cache(qkv: Tensor, table: Tensor, slots: Tensor, cache: Tensor, heads: int) -> Tensor:
+def rotary_cache(
+    qkv: Tensor,
+    table: Tensor,
+    slots: Tensor,
+    cache: Tensor,
+    heads: int,
+    norms: Tensor | None = None,
+    epsilon: float = 0.0,
+) -> Tensor:
     """Rotates fp32 [T, (heads + 2 kv_heads) D] and stores its keys and values at int32 [T] `slots`.
 
-    Returns the queries, bf16 [T, heads, D]. On a GPU, a padding row has slot -1.
+    Returns the queries, bf16 [T, heads, D]. On a GPU, a padding row has slot -1. With fp32 [2 D]
+    `norms`, the weights of queries and then of keys, their heads are RMS-normalised first.
     """
-    return run_op("fd_rotary_cache", qkv, table, slots, cache, heads)[0]
+    return run_op("fd_rotary_cache", qkv, table, slots, cache, norms, heads, epsilon)[0]
 
 
 def paged_attention(

@@ -111,6 +111,8 @@ class Rules:
         thinking, self._forced = self._spec.thinking, self._forced[1:]
         if thinking and self._phase == "undecided":
             matcher = self._grammar()
+            if not matcher and self._grammars.vocabulary.decode_bytes([token]).isspace():
+                return  # GLM writes a newline before the tag
             # The first token of a longer tag may just as well begin an answer.
             is_sure = len(thinking.opener) == 1 or (
                 matcher and not matcher.validate_tokens([token])

@@ -25,8 +25,8 @@ from fastdeploy_rocm.entrypoints.openai.parsers import (
 from fastdeploy_rocm.entrypoints.openai.parsers.events import joined
 
 FORMATS = TOOL_FORMATS | {"forced": FORCED_CALLS, None: None}
-LAYOUTS = ["granite", "hermes", "deepseek-v3", "deepseek-v31", "forced"]
-NAMES = ["get", "get_time"]
+LAYOUTS = ["granite", "hermes", "deepseek-v3", "deepseek-v31", "mistral", "forced"]
+NAMES = dict.fromkeys(["get", "get_time"])
 BEGIN, SEP, END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 
 
@@ -35,8 +35,9 @@ def write(layout, calls):
     objects = [f'{{"name": "{name}", "arguments": {text}}}' for name, text in calls]
     if layout == "hermes":
         return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in objects)
-    if layout in ("granite", "forced"):
-        return ("<|tool_call|>" if layout == "granite" else "") + f"[{', '.join(objects)}]"
+    openers = {"granite": "<|tool_call|>", "mistral": "[TOOL_CALLS] ", "forced": ""}
+    if layout in openers:
+        return f"{openers[layout]}[{', '.join(objects)}]"
     if layout == "deepseek-v3":
         body = "\n".join(f"{BEGIN}function{SEP}{n}\n```json\n{t}\n```{END}" for n, t in calls)
     else:
@@ -131,7 +132,7 @@ def test_text_and_arguments_come_at_once():
     assert parser.feed("Hi <tool") == [Content("Hi")]
     assert parser.feed('_call>{"name": "get"') == [CallStart(0, "get")]
     assert parser.feed(', "arguments": {"a": "b') == [CallArguments(0, '{"a": "b')]
-    assert ReplyParser(None, "off", None, ()).feed(" <think> ") == [Content(" <think> ")]
+    assert ReplyParser(None, "off", None, {}).feed(" <think> ") == [Content(" <think> ")]
 
 
 VALUES = st.recursive(
@@ -140,7 +141,7 @@ VALUES = st.recursive(
     max_leaves=5,
 )
 ARGUMENTS = st.dictionaries(st.text(max_size=3), VALUES, max_size=3).map(json.dumps)
-CALLS = st.lists(st.tuples(st.sampled_from(NAMES), ARGUMENTS), min_size=1, max_size=3)
+CALLS = st.lists(st.tuples(st.sampled_from(list(NAMES)), ARGUMENTS), min_size=1, max_size=3)
 
 
 def split(text, data):
@@ -201,6 +202,63 @@ def test_calls_count_only_after_reasoning(layout):
 def test_ernie_wraps_its_answer():
     text = "a\n</think>\n<response>\nb\n</response>\n"
     assert parse(text, "ernie-x1", "ernie-x1", "open") == ([Reasoning("a"), Content("b")], False)
+    text += write("hermes", [("get", "{}")])
+    expected = [Reasoning("a"), Content("b"), *call_events([("get", "{}")])]
+    assert parse(text, "ernie45", "ernie45", "open") == (expected, True)
+
+
+def in_pairs(name, arguments, gap="\n"):
+    """As GLM's template writes a call."""
+    texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in arguments.items()}
+    pairs = [f"<arg_key>{k}</arg_key>{gap}<arg_value>{v}</arg_value>" for k, v in texts.items()]
+    return gap.join([f"<tool_call>{name}", *pairs, "</tool_call>"])
+
+
+TYPED = {
+    "get": {
+        "properties": {
+            "text": {"type": "string"},
+            "count": {"type": "integer"},
+            "either": {"type": ["string", "integer"]},
+            "optional": {"anyOf": [{"$ref": "#/$defs/grade"}, {"type": "null"}]},
+            "loop": {"$ref": "#/properties/loop"},
+        },
+        "$defs": {"grade": {"enum": ["1", "2"]}},
+    },
+    "get_time": None,
+}
+
+
+@pytest.mark.parametrize("gap", ["\n", ""])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"text": "12", "count": 12, "either": 12, "optional": "1"},
+        {"text": "", "count": "many", "either": "true", "optional": None},
+        {"text": ' a < "b"\\\n</tool_call></arg_val 中\n', "loop": [1, {"a": "<"}]},
+        {"free": 1.5, "quoted": '"a"', "odd": "NaN", "two": '1, "b": 2'},
+    ],
+)
+def test_glm_values_take_their_types_from_the_schema(arguments, gap):
+    text = (
+        f"\n<think>a</think>\nb\n{in_pairs('get', arguments, gap)}\n{in_pairs('get_time', {}, gap)}"
+    )
+    calls = call_events([("get", json.dumps(arguments, ensure_ascii=False)), ("get_time", "{}")])
+    expected = [Reasoning("a"), Content("b"), *calls]
+    assert parse(text, "glm45", "glm45", "may_open", TYPED) == (expected, True)
+
+
+def test_glm_strings_stream_and_only_closed_calls_to_known_tools_are_whole():
+    text = in_pairs("get", {"count": 1, "text": "a<b"})
+    parser = ReplyParser(None, "off", TOOL_FORMATS["glm45"], TYPED)
+    assert parser.feed(text[: text.index("<b")]) == call_events(
+        [("get", '{"count": 1, "text": "a')]
+    )
+    assert not any(parse(text[:end], "glm45", names=TYPED)[1] for end in range(len(text)))
+    unknown = text.replace("get", "other")
+    assert parse(unknown, "glm45") == ([Content(unknown)], False)
+    events, whole = parse(unknown + in_pairs("get", {}), "glm45")
+    assert (events, whole) == ([Content(unknown), *call_events([("get", "{}")])], True)
 
 
 FRAGMENTS = sorted(
@@ -212,16 +270,22 @@ NOISE = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=2), max_size=25).
 
 
 @settings(max_examples=200)
-@given(NOISE, st.sampled_from(LAYOUTS), st.sampled_from(["off", "may_open", "open"]), st.data())
+@given(
+    NOISE,
+    st.sampled_from([*LAYOUTS, "glm45"]),
+    st.sampled_from(["off", "may_open", "open"]),
+    st.data(),
+)
 def test_any_text_parses_alike_and_without_calls_is_unchanged(noise, layout, state, data):
     call = write(layout, [("get", '{"a": [1]}')] * 2)
+    call = in_pairs("get", {"a": [1], "b": "c"}) * 2 if layout == "glm45" else call
     cut = data.draw(st.integers(0, len(call)))
     text = call[:cut] + noise + call[cut:]
     events, whole = parse(text, layout, "ernie-x1", state)
     assert run(split(text, data), layout, "ernie-x1", state) == (events, whole)
     for event in events if whole else ():
         assert not isinstance(event, CallArguments) or isinstance(json.loads(event.text), dict)
-    assert parse(text, layout, names=()) == ([Content(text)], False)
+    assert parse(text, layout, names={}) == ([Content(text)], False)
 
 
 @pytest.mark.parametrize(
@@ -319,6 +383,13 @@ def test_a_round_trip_renders_in_each_kind_of_template(source, expected):
     assert messages == before
 
 
+def test_mistral_gets_ids_of_nine_characters_that_still_pair_up():
+    source = template(each_call("c.id ~ c.function.arguments | tojson"), note="[TOOL_CALLS]")
+    _, asked, answered = template_messages(history(), source)
+    short = asked["tool_calls"][0]["id"]
+    assert (len(short), short.isalnum(), answered["tool_call_id"]) == (9, True, short)
+
+
 @pytest.mark.parametrize(
     "arguments", ["", "{", '{"a": NaN}', '{"a": "\\ud800"}', pytest.param("[" * 10**5, id="deep")]
 )
@@ -336,6 +407,9 @@ def test_unusable_arguments_stay_text(arguments):
         (f"{SEP}```json", "deepseek-v3", None),
         (f"{SEP}</think>", "deepseek", "deepseek-v3"),
         ("<tool_call><function=", None, None),
+        ("<think></think><tool_call><arg_key>", "glm45", "glm45"),
+        ("[TOOL_CALLS] [", "mistral", None),
+        ("[TOOL_CALLS][ARGS]", None, None),
     ],
 )
 def test_formats_are_detected(source, tools, reasoning):

@@ -273,6 +273,6 @@ class Service:
         )
         source = text if body.prompt_token_ids is None else body.prompt_token_ids
         request = self._admission.request(0, source, params, True, prompt.thinking, shown)
-        functions = {tool.function.name for tool in body.tools}
+        functions = {tool.function.name: tool.function.parameters for tool in body.tools}
         parser = partial(parsers.ReplyParser, reasoning, prompt.reasoning, calls, functions)
         return ChatReply(body, self.model_name, request, self._token_bytes, parser)

@@ -2,14 +2,28 @@
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 
+from .bare_values import argument_kinds, as_json, quoted
 from .events import CallArguments, CallStart, Content, Event
-from .formats import CALL_BEGIN, CALL_END, FENCE, JSON_FENCE, SEPARATOR, ToolFormat
+from .formats import (
+    CALL_BEGIN,
+    CALL_END,
+    FENCE,
+    JSON_FENCE,
+    KEY,
+    KEY_END,
+    SEPARATOR,
+    VALUE,
+    VALUE_END,
+    ToolFormat,
+)
 from .json_text import parse_object, read_string, read_value
-from .reader import Mismatch, Read, Reader
+from .reader import Mismatch, Read, Reader, Sink
 
 _NAME = re.compile(r"[^\s<`{]*")
+_UNTAGGED = re.compile(r"[^<]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
@@ -20,12 +34,12 @@ class CallReader:
         self,
         reader: Reader,
         tools: ToolFormat,
-        names: Collection[str],
+        functions: Mapping[str, object],
         emit: Callable[[Event], None],
     ) -> None:
         self._reader = reader
         self._tools = tools
-        self._names = frozenset(names)
+        self._functions = functions  # the schema of each one's parameters, by name
         self._emit = emit
         self._started = 0
         self._whole = 0
@@ -40,7 +54,8 @@ class CallReader:
         self._accepted = False
         try:
             yield from self._reader.space()
-            yield from self._json_calls() if self._tools.layout == "json" else self._tagged_calls()
+            layouts = {"json": self._json_calls, "pairs": self._call_in_pairs}
+            yield from layouts.get(self._tools.layout, self._tagged_calls)()
             yield from self._markup(*self._tools.closers)
         except Mismatch:
             if self._accepted and not (yield from self._reader.peek()):
@@ -110,6 +125,49 @@ class CallReader:
             yield from self._markup(CALL_END)
             self._end()
 
+    def _call_in_pairs(self) -> Read[None]:
+        reader, closers = self._reader, self._tools.closers
+        name = yield from reader.run(_NAME)
+        if not (yield from reader.peek()):
+            raise Mismatch  # the name may be the start of a longer one
+        self._start(name)
+        emit = self._emit_arguments if self._accepted else lambda text: None
+        emit("{")
+        comma = ""
+        while (mark := (yield from self._markup(KEY, *closers))) == KEY:
+            key = (yield from reader.run(_UNTAGGED)).strip()
+            yield from reader.expect(KEY_END)
+            yield from reader.space()
+            yield from reader.expect(VALUE)
+            emit(f"{comma}{quoted(key)}: ")
+            yield from self._bare_value(argument_kinds(self._functions.get(name), key), emit)
+            comma = ", "
+        if not mark:
+            raise Mismatch
+        emit("}")
+        self._whole += self._accepted
+        self._end()
+
+    def _bare_value(self, kinds: set[str], emit: Sink) -> Read[None]:
+        if kinds == {"string"}:  # which can be sent as it comes
+            emit('"')
+            yield from self._value_text(lambda text: emit(quoted(text)[1:-1]))
+            emit('"')
+        else:
+            pieces: list[str] = []
+            yield from self._value_text(pieces.append)
+            emit(as_json("".join(pieces), kinds))
+
+    def _value_text(self, sink: Sink) -> Read[None]:
+        reader = self._reader
+        while True:
+            # The text of a call to an unknown tool stays kept, to become content.
+            with reader.diverted(sink) if self._accepted else nullcontext():
+                yield from reader.run(_UNTAGGED)
+            if (yield from reader.expect(VALUE_END, "<")) == VALUE_END:
+                return
+            sink("<")
+
     def _markup(self, *options: str) -> Read[str]:
         """Reads one of `options` if it comes next, and the whitespace around it."""
         yield from self._reader.space()
@@ -125,7 +183,7 @@ class CallReader:
             self._emit(Content(self._reader.release()))
 
     def _start(self, name: str) -> None:
-        self._accepted = name in self._names
+        self._accepted = name in self._functions
         if self._accepted:
             self._reader.release()
             self._emit(CallStart(self._started, name))

@@ -15,6 +15,7 @@ CALL_END = _deepseek_token("tool call end")
 SEPARATOR = _deepseek_token("tool sep")
 FENCE = "```"
 JSON_FENCE = "```json"
+KEY, KEY_END, VALUE, VALUE_END = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 
 
 @dataclass(frozen=True)
@@ -24,17 +25,19 @@ class ToolFormat:
     json: an object with "name" and "arguments", or a list of them.
     separated: for each call CALL_BEGIN, the name, SEPARATOR, the arguments, CALL_END.
     fenced: CALL_BEGIN, "function", SEPARATOR, the name, the arguments in a code fence, CALL_END.
+    pairs: the name, and for each argument KEY, its name, KEY_END, VALUE, its value, VALUE_END.
     """
 
     openers: tuple[str, ...]
     closers: tuple[str, ...]
-    layout: Literal["json", "separated", "fenced"] = "json"
+    layout: Literal["json", "separated", "fenced", "pairs"] = "json"
     bare_list: bool = False  # a list at the start of the answer needs no opener
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The strings that may be special tokens, and that the parser must see."""
-        inner = () if self.layout == "json" else (CALL_BEGIN, SEPARATOR, CALL_END)
+        own = {"json": (), "pairs": (KEY, KEY_END, VALUE, VALUE_END)}
+        inner = own.get(self.layout, (CALL_BEGIN, SEPARATOR, CALL_END))
         return self.openers + inner + self.closers
 
 
@@ -60,6 +63,8 @@ class ReasoningFormat:
 
 GRANITE = ToolFormat(("<|tool_call|>", "<tool_call>"), ("</tool_call>",), bare_list=True)
 HERMES = ToolFormat(("<tool_call>",), ("</tool_call>",))
+MISTRAL = ToolFormat(("[TOOL_CALLS]",), ())
+_GLM = ToolFormat(HERMES.openers, HERMES.closers, layout="pairs")
 FORCED_CALLS = ToolFormat((), (), bare_list=True)
 _DEEPSEEK_TAGS = (_deepseek_token("tool calls begin"),), (_deepseek_token("tool calls end"),)
 _DEEPSEEK_V3 = ToolFormat(*_DEEPSEEK_TAGS, layout="fenced")
@@ -70,7 +75,11 @@ TOOL_FORMATS = {
     "hermes": HERMES,
     "qwen": HERMES,
     "qwen25": HERMES,
+    "qwen3": HERMES,
     "ernie-x1": HERMES,
+    "ernie45": HERMES,
+    "glm45": _GLM,
+    "mistral": MISTRAL,
     "deepseek-v3": _DEEPSEEK_V3,
     "deepseekv3": _DEEPSEEK_V3,
     "deepseek-v31": _DEEPSEEK_V31,
@@ -87,6 +96,8 @@ REASONING_FORMATS = {
     "deepseek-v3": _THINK,
     "ernie-45-vl": _THINK,
     "ernie-x1": _THINK_AND_RESPOND,
+    "ernie45": _THINK_AND_RESPOND,
+    "glm45": _THINK,
 }
 
 
@@ -95,9 +106,13 @@ def detect_tool_format(chat_template: str) -> ToolFormat | None:
         return _DEEPSEEK_V3 if JSON_FENCE in chat_template else _DEEPSEEK_V31
     if GRANITE.openers[0] in chat_template:
         return GRANITE
-    # Qwen3-Coder and GLM put XML, not JSON, between the same tags.
-    if "<function=" in chat_template or "<arg_key>" in chat_template:
+    if KEY in chat_template:
+        return _GLM
+    # Qwen3-Coder and Mistral's later models follow the same openers with something else than JSON.
+    if "<function=" in chat_template or "[ARGS]" in chat_template:
         return None
+    if MISTRAL.openers[0] in chat_template:
+        return MISTRAL
     return HERMES if HERMES.openers[0] in chat_template else None
 
 

@@ -1,5 +1,6 @@
 """Puts OpenAI's messages into the shape that a chat template renders rightly."""
 
+import hashlib
 import json
 import re
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 from fastdeploy_rocm.engine.chat_template import render_chat
 
-from .formats import GRANITE, HERMES, detect_tool_format
+from .formats import GRANITE, HERMES, MISTRAL, detect_tool_format
 from .json_text import parse_object
 
 Message = dict[str, Any]
@@ -27,7 +28,10 @@ class _CallShape:
 
 def template_messages(messages: list[Message], chat_template: str) -> list[Message]:
     """A copy of validated `messages`, adapted to the template."""
-    is_granite = detect_tool_format(chat_template) is GRANITE
+    tools = detect_tool_format(chat_template)
+    is_granite = tools is GRANITE
+    if tools is MISTRAL:
+        messages = [_with_short_ids(message) for message in messages]
     roles = {}
     if not re.search(r"""["']developer["']""", chat_template):
         roles["developer"] = "system"
@@ -48,6 +52,19 @@ def template_messages(messages: list[Message], chat_template: str) -> list[Messa
             message["content"] += _calls_as_text(calls, is_granite)
             adapted.append(message)
     return adapted
+
+
+def _with_short_ids(message: Message) -> Message:
+    """Mistral's templates insist on ids of nine letters and digits."""
+
+    def shortened(holder: Message, key: str) -> Message:
+        given = holder.get(key)
+        if given is None or re.fullmatch("[A-Za-z0-9]{9}", given):
+            return holder
+        return holder | {key: hashlib.sha256(ascii(given).encode()).hexdigest()[:9]}
+
+    calls = [shortened(call, "id") for call in message.get("tool_calls") or ()]
+    return shortened(message, "tool_call_id") | {"tool_calls": calls}
 
 
 def _with_calls(message: Message, calls: list[Message], shape: _CallShape) -> list[Message]:
@@ -91,7 +108,6 @@ def _call_shape(chat_template: str) -> _CallShape | None:
 
 def _render_probe(chat_template: str, shape: _CallShape) -> str:
     function = {"name": "probe", "arguments": _PROBE_ARGUMENTS}
-    # Mistral's templates insist on an id of nine characters.
     call = {"id": "probe0001", "type": "function", "function": function}
     messages = [
         {"role": "user", "content": "?"},

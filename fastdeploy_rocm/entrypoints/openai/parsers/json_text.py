@@ -14,13 +14,21 @@ _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-
 _CLOSERS = {"{": "}", "[": "]"}
 
 
-def parse_object(text: str) -> dict[str, Any] | None:
-    """The object that `text` holds, if it is one that can be written out again."""
+def parse_value(text: str) -> Any:
+    """Raises ValueError unless `text` holds a value that can be written out again."""
     try:
         value = json.loads(text)
         # Python also reads NaN and lone surrogates, which JSON and UTF-8 cannot carry.
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, RecursionError):
+    except RecursionError:
+        raise ValueError("the value is nested too deeply") from None
+    return value
+
+
+def parse_object(text: str) -> dict[str, Any] | None:
+    try:
+        value = parse_value(text)
+    except ValueError:
         return None
     return value if isinstance(value, dict) else None
 

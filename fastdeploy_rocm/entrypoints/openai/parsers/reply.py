@@ -1,6 +1,6 @@
 """Splits a reply into reasoning, content and tool calls, as its text arrives."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from .calls import CallReader
 from .events import Content, Event, Reasoning, joined
@@ -16,14 +16,14 @@ class ReplyParser:
         reasoning: ReasoningFormat | None,
         state: ReasoningState,
         tools: ToolFormat | None,
-        tool_names: Collection[str],
+        functions: Mapping[str, object],
     ) -> None:
         self._reasoning = reasoning
         self._tools = tools
         self._reader = Reader()
         self._events: list[Event] = []
         emit = self._events.append
-        self._calls = CallReader(self._reader, tools, tool_names, emit) if tools else None
+        self._calls = CallReader(self._reader, tools, functions, emit) if tools else None
         self._steps = self._reply(state)
 
     @property

@@ -14,11 +14,14 @@ from fastdeploy_rocm.validation import one_line_errors
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+SENTENCEPIECE_MODELS = ("tokenizer.model", "spm.model", "ernie_token_100k.model")
 # These come first, so that a model which cannot run is refused before its weights are downloaded.
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
+    *SENTENCEPIECE_MODELS,
+    "added_tokens.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

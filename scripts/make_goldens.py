@@ -13,6 +13,8 @@ from unittest import mock
 import torch
 import transformers
 
+from tiny_families import family_configs
+
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"
 
@@ -183,6 +185,8 @@ def make_tiny_models() -> None:
         first_k_dense_replace=1,
     )
     make_tiny("tiny_glm4_moe", glm, torch.bfloat16, "1GB")
+    for key, config in family_configs(TINY_SHAPE).items():
+        make_tiny(key, config, torch.bfloat16, "1GB")
 
 
 if __name__ == "__main__":

@@ -47,6 +47,8 @@ def test_l1_a_missing_misshapen_or_extra_tensor(moe_copy, change, message):
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "unsupported architecture 'GPT2LMHeadModel'"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quantization": "w4a8"}}, "w4a8"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),

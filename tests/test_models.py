@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from tiny import TINY_MODELS, edit_json, edit_tensors, score
+from tiny import TINY_MODELS, edit_json, edit_tensors, golden_errors, score
 
 from fastdeploy_rocm import LLM
 from fastdeploy_rocm.model_executor.loader import stored
@@ -13,8 +13,7 @@ TOKENS = list(range(250)) * 2
 
 
 def golden_error(folder):
-    golden = json.loads((folder / "golden.json").read_text())
-    return np.abs(np.subtract(score(LLM(folder), golden["tokens"]), golden["logprobs"])).mean()
+    return golden_errors(LLM(folder), folder).mean()
 
 
 @pytest.mark.parametrize("name", TINY_MODELS)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401
+import numpy as np
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -54,6 +55,12 @@ def score(llm, token_ids):
         row[token].logprob
         for row, token in zip(output.prompt_logprobs[1:], token_ids[1:], strict=True)
     ]
+
+
+def golden_errors(llm, folder):
+    """At each position, the distance from transformers' log-probability."""
+    golden = json.loads((folder / "golden.json").read_text())
+    return np.abs(np.subtract(score(llm, golden["tokens"]), golden["logprobs"]))
 
 
 def bits(output):

@@ -38,12 +38,8 @@ class ModelFiles:
         template = template_source(config.chat_template) if config.chat_template else None
         if template:
             compile_template(template)
-        defaults, tokenizer = GenerationConfig.of(checkpoint), None
-        if config.tokenizer:
-            tokenizer = Tokenizer(Checkpoint.open(config.tokenizer))
-        elif checkpoint.has("tokenizer.json"):
-            tokenizer = Tokenizer(checkpoint)
-        return cls(tokenizer, defaults, template)
+        defaults = GenerationConfig.of(checkpoint)
+        return cls(Tokenizer.of(config, checkpoint), defaults, template)
 
     def grammars(self, vocab_size: int) -> Grammars:
         ids = dict.fromkeys(
@@ -68,7 +64,9 @@ class Admission:
 
     def require_tokenizer(self, purpose: str, field: str = "prompt") -> Tokenizer:
         if self.tokenizer is None:
-            raise FieldError(field, f"the model has no tokenizer.json, which {purpose} needs")
+            raise FieldError(
+                field, f"the model has no tokenizer.json or .model, which {purpose} needs"
+            )
         return self.tokenizer
 
     def request(

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig
@@ -11,6 +12,7 @@ from .core import Core, LocalCore
 from .ranks.core import RankCore
 from .scheduler import Scheduler
 from .sequence import Sequence
+from .tokenizer import count_tokens
 
 
 def load_core(
@@ -30,6 +32,7 @@ def load_core(
     runner = ModelRunner(
         config, checkpoint, Groups.alone(open_device(config.device), config), serving
     )
+    runner.mask_spare_logits(partial(count_tokens, config, checkpoint))
     return LocalCore(runner, Scheduler.of(config, runner.facts))
 
 

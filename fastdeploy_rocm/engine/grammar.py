@@ -124,9 +124,10 @@ class Grammars:
         from llguidance import LLTokenizer
 
         if self._tokenizer is None or not self.end_ids:
-            raise _refusal("the model has no tokenizer.json, or no end token")
+            raise _refusal("the model has no tokenizer, or no end token")
         try:
-            return LLTokenizer(self._tokenizer.to_json(), self.vocab_size, self.end_ids)
+            source = self._tokenizer.for_grammars(self.vocab_size, self.end_ids[0])
+            return LLTokenizer(source, self.vocab_size, self.end_ids)
         except ValueError as error:
             raise _refusal(f"llguidance cannot use this tokenizer: {error}") from None
 

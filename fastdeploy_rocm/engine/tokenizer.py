@@ -1,16 +1,22 @@
-"""A checkpoint's tokenizer.json, with the special tokens and chat templates beside it."""
+"""A checkpoint's tokenizer, with the special tokens and chat templates beside it."""
 
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 from pydantic import BaseModel
 
-from fastdeploy_rocm.checkpoint import Checkpoint
+from fastdeploy_rocm.checkpoint import SENTENCEPIECE_MODELS, Checkpoint
+from fastdeploy_rocm.config import EngineConfig
 
 from .chat_template import read_template
+from .sentence_pieces import SentencePieces
 
+if TYPE_CHECKING:
+    from llguidance import TokenizerWrapper
+
+_FILES = ("tokenizer.json", *SENTENCEPIECE_MODELS)
 _SPECIAL_NAMES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 
@@ -23,7 +29,7 @@ class _Templates(BaseModel):
     chat_template: str | list[_NamedTemplate] | None = None
 
 
-class Tokenizer:
+class _TokenizerJson:
     def __init__(self, checkpoint: Checkpoint) -> None:
         path = checkpoint.folder / "tokenizer.json"
         try:
@@ -32,31 +38,73 @@ class Tokenizer:
             raise ValueError(f"{path} is not a usable tokenizer: {error}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        self.special_tokens = _special_tokens(checkpoint)
-        self.chat_templates = _chat_templates(checkpoint)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
-        backend = self._backend
+        self.token_to_id = self._backend.token_to_id
+        self.decode = self._backend.decode
+
+    @property
+    def size(self) -> int:
+        return max(self._backend.get_vocab().values(), default=-1) + 1
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch form skips the offsets, and lets other threads run.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def for_grammars(self, size: int, end_id: int) -> str:
+        return self._backend.to_str()
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        file = next(filter(checkpoint.has, _FILES), None)
+        if file is None:
+            raise ValueError(f"'{checkpoint.name}' has no tokenizer.json or tokenizer.model")
+        self.special_tokens = _special_tokens(checkpoint)
+        self.chat_templates = _chat_templates(checkpoint)
+        self._backend = backend = (
+            SentencePieces(checkpoint, file, self.special_tokens)
+            if file in SENTENCEPIECE_MODELS
+            else _TokenizerJson(checkpoint)
+        )
+        self.special_ids = backend.special_ids
         self.text_of = cache(lambda token: backend.decode([token], False))
+
+    @classmethod
+    def of(cls, config: EngineConfig, checkpoint: Checkpoint) -> "Tokenizer | None":
+        """The one that the settings name, or else the model's if it has one."""
+        if config.tokenizer:
+            return cls(Checkpoint.open(config.tokenizer))
+        return cls(checkpoint) if any(map(checkpoint.has, _FILES)) else None
+
+    @property
+    def size(self) -> int:
+        """One more than the largest id."""
+        return self._backend.size
 
     @property
     def eos_id(self) -> int | None:
         return self._backend.token_to_id(self.special_tokens.get("eos_token", ""))
 
-    def to_json(self) -> str:
-        return self._backend.to_str()
+    def for_grammars(self, size: int, end_id: int) -> "str | TokenizerWrapper":
+        """What llguidance makes a vocabulary of `size` ids from."""
+        return self._backend.for_grammars(size, end_id)
 
     def special_among(self, texts: Iterable[str]) -> dict[int, str]:
         """Those of the texts that are special tokens, by id."""
         ids = {self._backend.token_to_id(text): text for text in texts}
-        return {token: text for token, text in ids.items() if token in self.special_ids}
+        return {token: ids[token] for token in self.special_ids if token in ids}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # The batch form skips the offsets, and lets other threads run.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return self._backend.encode(text, add_special_tokens)
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
         return self._backend.decode(token_ids, skip_special_tokens)
+
+
+def count_tokens(config: EngineConfig, checkpoint: Checkpoint) -> int | None:
+    tokenizer = Tokenizer.of(config, checkpoint)
+    return tokenizer.size if tokenizer else None
 
 
 def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:

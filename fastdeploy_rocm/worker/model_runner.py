@@ -1,7 +1,7 @@
 """Owns one rank's part of a model and of its KV cache, and runs one step at a time."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -142,6 +142,12 @@ class ModelRunner:
         model_bytes, step = free - before + graphs + sampling, StepCost(tokens, before - after)
         utilization = config.gpu_memory_utilization
         return gpu_allowance(model_bytes, free, gpu.total_memory, utilization, step)
+
+    def mask_spare_logits(self, count_tokens: Callable[[], int | None]) -> None:
+        """In the families that ask for it, rules out the ids beyond the tokenizer's count."""
+        if self.model.config.masks_spare_logits and (count := count_tokens()):
+            with self.device.lock:
+                self.model.lm_head.mask_from(count)
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         """All ranks of a replica get its chunks, even none. Only the first gives results."""

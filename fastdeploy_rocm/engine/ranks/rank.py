@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 import psutil
@@ -13,6 +14,7 @@ import psutil
 from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.engine.messages import Channel, Failed, explain
+from fastdeploy_rocm.engine.tokenizer import count_tokens
 from fastdeploy_rocm.host import require_room_for_paddle, take_share_of_cores, usable_cores
 
 from . import protocol
@@ -102,6 +104,7 @@ class _Rank:
         groups = join(config, comm, per_host, config.device, self._place)
         checkpoint = Checkpoint.open(config.model, config.revision)
         runner = ModelRunner(config, checkpoint, groups, begin.serving, begin.experts)
+        runner.mask_spare_logits(partial(count_tokens, config, checkpoint))
         reply: protocol.Reply = Loaded(runner.facts)
         while True:
             runner.device.synchronize()

@@ -28,8 +28,7 @@ class Sample:
 def draw_samples(dataset: Dataset, model: str, as_text: bool) -> list[Sample]:
     """Without `as_text`, made-up prompts stay token ids, whose number the server cannot change."""
     try:
-        checkpoint = Checkpoint.open(dataset.tokenizer or model)
-        tokenizer = Tokenizer(checkpoint)
+        tokenizer = Tokenizer(Checkpoint.open(dataset.tokenizer or model))
     except ValueError as error:
         raise ValueError(f"{error}; name the model's tokenizer with --tokenizer") from None
     rng, count = random.Random(dataset.seed), dataset.num_prompts
@@ -41,8 +40,7 @@ def draw_samples(dataset: Dataset, model: str, as_text: bool) -> list[Sample]:
         return [rng.randint(mean - spread, mean + spread) for _ in range(count)]
 
     inputs, outputs = lengths(dataset.random_input_len), lengths(dataset.random_output_len)
-    size = len(checkpoint.read_json("tokenizer.json")["model"]["vocab"])
-    ordinary = [token for token in range(size) if token not in tokenizer.special_ids]
+    ordinary = [token for token in range(tokenizer.size) if token not in tokenizer.special_ids]
     prefix = rng.choices(ordinary, k=dataset.random_prefix_len)
     if dataset.name == "text":
         passages = text_prompts(tokenizer, count, max(inputs))

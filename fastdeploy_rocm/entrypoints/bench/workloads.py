@@ -21,7 +21,7 @@ def sample_text() -> str:
 def text_prompts(tokenizer: "Tokenizer | None", count: int, length: int) -> list[list[int]]:
     """Consecutive passages of the sample text, which repeats when it runs out."""
     if tokenizer is None:
-        raise ValueError("the model has no tokenizer.json, which a benchmark on real text needs")
+        raise ValueError("the model has no tokenizer, which a benchmark on real text needs")
     tokens = cycle(tokenizer.encode(sample_text(), add_special_tokens=False))
     return [list(islice(tokens, length)) for _ in range(count)]
 

@@ -22,7 +22,7 @@ NO_JOB = {
     "disable_uvicorn_access_log": "requests are never logged",
     "enable_log_requests": "requests are never logged",
     "uvicorn_log_level": "only failures are logged",
-    "tokenizer_mode": "tokenizer.json is always used",
+    "tokenizer_mode": "the model's files decide",
     "load_format": "safetensors are always used",
     "chat_template_content_format": "text parts are always joined",
     "enable_logprob": "log-probabilities are always available",

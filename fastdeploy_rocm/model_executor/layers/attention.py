@@ -11,7 +11,7 @@ from fastdeploy_rocm.parallel_config import share
 
 from .batch import Batch, Outputs
 from .config import DecoderConfig
-from .linear import Linear
+from .linear import Linear, fp32_weight
 
 
 class Attention(nn.Layer):
@@ -24,6 +24,8 @@ class Attention(nn.Layer):
         config: DecoderConfig,
         scale: float | None = None,
         output_bias: bool = True,
+        qk_norm: bool = False,
+        interleaved: bool = False,
     ) -> None:
         super().__init__()
         tp, hidden, size = plan.groups.tp, config.hidden_size, config.head_size
@@ -38,13 +40,16 @@ class Attention(nn.Layer):
             whole = Part(f"{name}.{part}_proj.weight", (count * size, hidden))
             return whole.with_rows(np.add.outer(np.array(own) * size, order).ravel().tolist())
 
-        turned = config.rope_parameters.column_order(size)
+        turned = config.rope_parameters.column_order(size, interleaved)
         qkv = [
             rows("q", all_heads, heads, turned),
             rows("k", all_kv_heads, kv_heads, turned),
             rows("v", all_kv_heads, kv_heads, np.arange(size)),
         ]
         self.qkv_proj = Linear(plan, qkv, config.attention_bias)
+        norms = [Part(f"{name}.{part}_norm.weight", (size,), rows=turned.tolist()) for part in "qk"]
+        self.norms = fp32_weight(plan, norms) if qk_norm else None
+        self.epsilon = config.rms_norm_eps
         output = Part(f"{name}.o_proj.weight", (hidden, all_heads * size))
         output = output.with_columns(range(heads.start * size, heads.stop * size))
         self.o_proj = Linear(plan, [output], config.attention_bias and output_bias)
@@ -57,9 +62,8 @@ class Attention(nn.Layer):
         self, x: Tensor, batch: Batch, rotary: Tensor, cache: Tensor, outputs: Outputs | None
     ) -> Tensor:
         """bf16 [T, H] -> this rank's term, for all rows or those of `outputs`. Caches all T."""
-        q = ops.rotary_cache(
-            self.qkv_proj(x, fp32_out=True), rotary, batch.slots, cache, self.heads
-        )
+        qkv = self.qkv_proj(x, fp32_out=True)
+        q = ops.rotary_cache(qkv, rotary, batch.slots, cache, self.heads, self.norms, self.epsilon)
         queries = batch.queries
         if outputs is not None:
             q, queries = ops.take_rows(q, outputs.rows), outputs.queries

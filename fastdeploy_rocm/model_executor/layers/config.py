@@ -41,6 +41,8 @@ class DecoderConfig(BaseModel):
     """Defaults are those of transformers. Keys that do not bear on inference are ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False)
+    # Whether ids beyond the tokenizer's, which pad the vocabulary, get no probability.
+    masks_spare_logits: ClassVar[bool] = False
 
     may_rotate_in_part: ClassVar[bool] = False
 
@@ -66,6 +68,11 @@ class DecoderConfig(BaseModel):
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def window(self) -> int | None:
+        """How far back attention sees, if that is limited."""
+        return None
 
     @property
     def moe(self) -> MoeSpec | None:
@@ -97,6 +104,11 @@ class DecoderConfig(BaseModel):
         self.moe  # noqa: B018  (which checks itself)
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        if self.window and self.window < self.max_position_embeddings:
+            raise ValueError(
+                f"a sliding_window of {self.window} is not supported, since it is shorter than "
+                f"max_position_embeddings of {self.max_position_embeddings}"
+            )
         if self.head_size not in range(2, 257, 2):
             raise ValueError(f"head_dim must be even and at most 256; got {self.head_size}")
         if self.rope_parameters.partial_rotary_factor != 1 and not self.may_rotate_in_part:

@@ -37,10 +37,11 @@ class RopeConfig(BaseModel):
         """The leading columns of a head that turn."""
         return int(head_dim * self.partial_rotary_factor)
 
-    def column_order(self, head_dim: int) -> NDArray[np.int64]:
+    def column_order(self, head_dim: int, interleaved: bool = False) -> NDArray[np.int64]:
         """The kernel pairs a head's halves, so queries and keys are loaded in this order."""
         turning, still = np.split(np.arange(head_dim), [self.rotated(head_dim)])
-        return np.hstack([turning.reshape(2, -1), still.reshape(2, len(still) // 2)]).ravel()
+        halves = turning.reshape(-1, 2).T if interleaved else turning.reshape(2, -1)
+        return np.hstack([halves, still.reshape(2, len(still) // 2)]).ravel()
 
     def frequencies(self, head_dim: int) -> NDArray[np.float32]:
         """Radians per position, [head_dim / 2]."""

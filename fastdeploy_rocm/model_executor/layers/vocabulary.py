@@ -1,5 +1,6 @@
 """The embedding and the head, whose rows a group of ranks shares out."""
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
@@ -23,6 +24,13 @@ class Vocabulary(nn.Layer):
         self.weight = ops.PackedWeight(size, hidden, device=plan.device)
         whole = Part(f"{name}.weight", (vocab, hidden))
         load_packed(plan, [whole.with_rows(self._own)], self.weight.write)
+        self._mask: Tensor | None = None
+
+    def mask_from(self, first_id: int) -> None:
+        """Makes the logits of this id and all later ones -inf."""
+        ids = self._own.start + np.arange(self.weight.n)
+        mask = np.where(ids < first_id, 0, -np.inf).astype(np.float32)
+        self._mask = self.group.device.fetch(ops.share_array(mask))
 
     def embed(self, token_ids: Tensor, layout: TokenLayout, scale: float) -> Tensor:
         """The replica's int32 ids -> fp32 rows for the tokens that this rank holds."""
@@ -33,7 +41,7 @@ class Vocabulary(nn.Layer):
     def logits(self, hidden: Tensor, scale: float) -> Tensor:
         """bf16 [rows, H] -> fp32 [rows, vocabulary]. The group's others must be in `serve`."""
         if self.group.world_size == 1:
-            return ops.linear(hidden, self.weight, None, scale, True)
+            return ops.linear(hidden, self.weight, self._mask, scale, True)
         return self._round(hidden, self.group.gather_arrays(hidden.shape[0]).tolist(), scale)
 
     def serve(self, scale: float) -> None:
@@ -45,6 +53,7 @@ class Vocabulary(nn.Layer):
 
     def _round(self, hidden: Tensor, asked: list[int], scale: float) -> Tensor:
         group, counts = self.group, [max(0, count) for count in asked]
-        columns = ops.linear(all_gather_rows(hidden, counts, group), self.weight, None, scale, True)
+        rows = all_gather_rows(hidden, counts, group)
+        columns = ops.linear(rows, self.weight, self._mask, scale, True)
         parts = group.swap(columns, spans_of(counts), [hidden.shape[0]] * group.world_size)
         return ops.join_columns(parts, group.world_size, self.vocab)

@@ -1,7 +1,7 @@
 """What a model's layers expect of a checkpoint, checked in full before anything is read."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,10 @@ FLOAT_TYPES = ("BF16", "F16", "F32")
 MAX_THREADS = 8
 
 Load = Callable[[list[StoredPart]], None]
+# From the stored tensors and the wanted shapes to the tensors as the layers know them.
+View = Callable[
+    [Mapping[str, StoredTensor], Mapping[str, tuple[int, ...]]], dict[str, StoredTensor]
+]
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class LoadPlan:
         self.groups, self.device = groups, groups.device
         self.balanced = balanced
         self.reserved_bytes = 0  # that layers have taken beside their weights
+        self.view: View | None = None
         self._steps: list[_Step] = []
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._copies: dict[str, str] = {}
@@ -64,10 +69,13 @@ class LoadPlan:
 
     def run(self, files: Sequence[Path], threads: int) -> None:
         stored = list_tensors(files)
+        if self.view:
+            copies = {name: self._shapes[of] for name, of in self._copies.items()}
+            stored = self.view(stored, self._shapes | copies)
         self._check(stored)
 
         def load(step: _Step) -> int:
-            step.load([StoredPart(stored[part.name].file, part) for part in step.parts])
+            step.load([StoredPart(stored[part.name], part) for part in step.parts])
             return step.bf16_bytes
 
         progress = tqdm(
@@ -101,7 +109,7 @@ class LoadPlan:
             if tensor.dtype not in FLOAT_TYPES:
                 raise ValueError(f"tensor '{name}' is {tensor.dtype}, not {'/'.join(FLOAT_TYPES)}")
         for name, of in copies.items():
-            both = (StoredPart(stored[each].file, Part(each, wanted[of])) for each in (name, of))
+            both = (StoredPart(stored[each], Part(each, wanted[of])) for each in (name, of))
             pairs = zip(*(chunks([each]) for each in both), strict=True)
             if not all(np.array_equal(copy, original) for (_, copy), (_, original) in pairs):
                 raise ValueError(f"config.json ties tensor '{name}' to '{of}', but the two differ")

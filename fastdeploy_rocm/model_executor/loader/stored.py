@@ -15,11 +15,21 @@ CHUNK_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)
+class Source:
+    """Where a tensor lies in its file, if not under its own name and the right way round."""
+
+    name: str
+    first_row: int = 0
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
 class StoredTensor:
     name: str
     file: Path
     shape: tuple[int, ...]
     dtype: str
+    source: Source | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,7 @@ class Part:
 
 @dataclass(frozen=True)
 class StoredPart:
-    file: Path
+    tensor: StoredTensor
     part: Part
 
     @property
@@ -61,16 +71,21 @@ class StoredPart:
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """A range of its rows."""
-        part = self.part
+        part, source = self.part, self.tensor.source or Source(self.part.name)
         rows = np.asarray((range(stop) if part.rows is None else part.rows)[start:stop])
         first, end = int(rows.min()), int(rows.max()) + 1
         index: list[int | slice] = [] if part.matrix is None else [part.matrix]
-        index.append(slice(first, end))
+        index.append(slice(source.first_row + first, source.first_row + end))
         if part.columns is not None and len(part.columns) < part.stored_shape[-1]:
             index.append(slice(part.columns.start, part.columns.stop))
         # Opened each time, because pages of a mapping that stays open count as our memory.
-        with safe_open(self.file, "numpy") as file:
-            values = file.get_slice(part.name)[tuple(index)]
+        with safe_open(self.tensor.file, "numpy") as file:
+            stored = file.get_slice(source.name)
+            if source.transposed:
+                outputs, inputs = [*index, slice(None)][:2]
+                values = np.ascontiguousarray(stored[inputs, outputs].T)
+            else:
+                values = stored[tuple(index)]
         return values if np.array_equal(rows, np.arange(first, end)) else values[rows - first]
 
 

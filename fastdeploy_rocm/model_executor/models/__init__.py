@@ -10,14 +10,23 @@ from fastdeploy_rocm.model_executor.layers.config import DecoderConfig
 from fastdeploy_rocm.model_executor.layers.decoder import CausalLM
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
 
+from .ernie4_5 import ErnieConfig, ErnieForCausalLM, ErnieMoeConfig
 from .glm4_moe import Glm4MoeConfig, Glm4MoeForCausalLM
 from .granite_moe import GraniteMoeConfig, GraniteMoeForCausalLM
 from .llama import LlamaConfig, LlamaForCausalLM
+from .mixtral import MixtralConfig, MixtralForCausalLM
+from .qwen3 import Qwen3Config, Qwen3ForCausalLM, Qwen3MoeConfig
 
 FAMILIES: dict[str, tuple[type[DecoderConfig], Callable[[LoadPlan, Any], CausalLM]]] = {
+    "Ernie4_5ForCausalLM": (ErnieConfig, ErnieForCausalLM),
+    "Ernie4_5_ForCausalLM": (ErnieConfig, ErnieForCausalLM),
+    "Ernie4_5_MoeForCausalLM": (ErnieMoeConfig, ErnieForCausalLM),
     "Glm4MoeForCausalLM": (Glm4MoeConfig, Glm4MoeForCausalLM),
     "GraniteMoeForCausalLM": (GraniteMoeConfig, GraniteMoeForCausalLM),
     "LlamaForCausalLM": (LlamaConfig, LlamaForCausalLM),
+    "MixtralForCausalLM": (MixtralConfig, MixtralForCausalLM),
+    "Qwen3ForCausalLM": (Qwen3Config, Qwen3ForCausalLM),
+    "Qwen3MoeForCausalLM": (Qwen3MoeConfig, Qwen3ForCausalLM),
 }
 
 
@@ -36,10 +45,11 @@ def read_family(
     if name not in FAMILIES:
         raise ValueError(
             f"'{checkpoint.name}' has the unsupported architecture {name!r}; "
-            f"config.json's architectures must name {' or '.join(FAMILIES)}"
+            f"config.json's architectures must name one of {', '.join(FAMILIES)}"
         )
     if identity.quantization_config:
-        method = identity.quantization_config.get("quant_method", "an unnamed method")
+        given = identity.quantization_config  # the second key is that of -Paddle checkpoints
+        method = given.get("quant_method") or given.get("quantization", "an unnamed method")
         raise ValueError(f"'{checkpoint.name}' is quantised with {method}, which is not supported")
     config_class, model_class = FAMILIES[name]
     return checkpoint.read("config.json", config_class), model_class

@@ -1,7 +1,7 @@
 """GLM-4.5: leading dense layers, then sigmoid-routed experts beside shared ones."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
@@ -30,7 +30,7 @@ class Glm4MoeConfig(DecoderConfig):
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 1.0
     num_nextn_predict_layers: int = Field(default=1, ge=0, le=1 << 10)
-    use_qk_norm: Literal[False] = False
+    use_qk_norm: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -58,10 +58,10 @@ class Glm4MoeForCausalLM(CausalLM):
         ffn = partial(FfnParts.under, hidden=config.hidden_size)
 
         def blocks(index: int, layer: str) -> tuple[Attention, FusedMoE | GatedMLP]:
-            attention, mlp = (
-                Attention(plan, f"{layer}.self_attn", config, output_bias=False),
-                f"{layer}.mlp",
+            attention = Attention(
+                plan, f"{layer}.self_attn", config, output_bias=False, qk_norm=config.use_qk_norm
             )
+            mlp = f"{layer}.mlp"
             if index < config.first_k_dense_replace:
                 return attention, GatedMLP(plan, ffn(mlp, width=config.intermediate_size))
             shared = config.n_shared_experts * width

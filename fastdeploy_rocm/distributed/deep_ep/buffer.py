@@ -60,7 +60,7 @@ class Buffer:
         self.rank, self.group_size = group.rank, group.world_size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode
-        self.low_latency = LowLatency(group)
+        self._low_latency = LowLatency(group)
 
     @classmethod
     def set_num_sms(cls, new_num_sms: int) -> None:
@@ -111,8 +111,7 @@ class Buffer:
 
     def destroy(self) -> None:
         """Frees the windows, on all ranks together. Graphs that used them must not run again."""
-        for boxes in self.low_latency.mailboxes:
-            boxes.close()
+        self._low_latency.close()
 
     def _picks_on_host(self, topk_idx: Tensor, num_experts: int) -> exact.Array:
         require_picks(topk_idx, None, None)
@@ -256,7 +255,7 @@ class Buffer:
             )
         planes = ops.quantize_fp8(x, *fp8) if fp8 else (x,)
         sent = group.device.empty([tokens, group.hosts], paddle.bool) if two_stage else None
-        delivery, hook = self.low_latency.dispatch(
+        delivery, hook = self._low_latency.dispatch(
             planes, topk_idx, capacity, slots, by_expert, sent
         )
         if delivery.counts is None:
@@ -284,8 +283,8 @@ class Buffer:
     ) -> tuple[Rows, Tensor, Delivery, EventOverlap, Hook | None]:
         """bf16 [T, H] -> [L, N * M, H] with a row for each pick, and int32 [L] counts of them.
 
-        Other rows are undefined. Without `by_expert` a token is not copied for each of its picks:
-        the results are [N * M, H] and its picks as local ids, int64 [N * M, K].
+        Other rows are undefined, and the next call but one reuses the memory. Without `by_expert`
+        a token is not copied for each of its picks: the results are [N * M, H] and its picks as local ids, int64 [N * M, K].
         """
         if expertwise_scale is not None:
             raise ValueError("expertwise_scale is not supported: scales are made for each token")
@@ -340,7 +339,7 @@ class Buffer:
         rows = x if x.ndim == 2 else x.flatten(0, 1)
         out = ops.new_rows(rows, handle.tokens) if out is None else out
         require_tensor(out, "out", paddle.bfloat16, [handle.tokens, rows.shape[1]])
-        hook = self.low_latency.combine(handle, rows, topk_idx, topk_weights, out)
+        hook = self._low_latency.combine(handle, rows, topk_idx, topk_weights, out)
         return out, DONE, _hook_or_run(hook, return_recv_hook)
 
     def low_latency_combine_two_stage(

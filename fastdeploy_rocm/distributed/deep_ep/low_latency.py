@@ -1,5 +1,6 @@
 """The decode exchange. Results have fixed shapes, and are valid once their hook has run."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from fastdeploy_rocm.model_executor.ops import exchange
 
 from . import exact
 from .exact import Planes
-from .mailbox import Mailboxes
+from .mailbox import MAX_IN_FLIGHT, Mailboxes, kinds_of
 
 Hook = Callable[[], None]
 
@@ -46,8 +47,23 @@ class LowLatency:
     def __init__(self, group: Group) -> None:
         self._group = group
         groups = group, group.across_hosts, group.within_host, group
-        self.mailboxes = [Mailboxes(each) for each in groups]
-        self._direct, self._first_stage, self._second_stage, self._back = self.mailboxes
+        self._direct, self._first_stage, self._second_stage, self._back = map(Mailboxes, groups)
+        self._results: deque[tuple[object, Planes]] = deque()
+
+    def _by_expert(self, planes: Planes, rows: int) -> Planes:
+        """Two sets take turns, as in DeepEP. They are large and mostly unused, and fresh pages
+        would cost several times the exchange."""
+        form = rows, kinds_of(planes)
+        older = self._results.popleft() if len(self._results) == MAX_IN_FLIGHT else None
+        if older is None or older[0] != form:
+            older = form, [ops.new_rows(plane, rows) for plane in planes]
+        self._results.append(older)
+        return older[1]
+
+    def close(self) -> None:
+        self._results.clear()
+        for boxes in (self._direct, self._first_stage, self._second_stage, self._back):
+            boxes.close()
 
     def dispatch(
         self,
@@ -66,7 +82,9 @@ class LowLatency:
             range(group.rank * slots, (group.rank + 1) * slots),
             ids.shape[0],
             ops.new_rows(ids, tokens),
-            [ops.new_rows(plane, tokens * (slots if by_expert else 1)) for plane in planes],
+            self._by_expert(planes, tokens * slots)
+            if by_expert
+            else [ops.new_rows(plane, tokens) for plane in planes],
             group.device.empty([slots], paddle.int32) if by_expert else None,
         )
         send = self._post if group.has_fixed_exchange else self._send_exactly

@@ -24,7 +24,7 @@ Kind = tuple[tuple[int, ...], object, int]
 """A plane's rows: their shape, dtype and size in bytes."""
 
 
-def _kinds(planes: Sequence[Tensor]) -> tuple[Kind, ...]:
+def kinds_of(planes: Sequence[Tensor]) -> tuple[Kind, ...]:
     shapes = [tuple(plane.shape[1:]) for plane in planes]
     return tuple(
         (shape, plane.dtype, prod(shape) * plane.element_size())
@@ -93,7 +93,7 @@ class Mailbox:
         sent: Tensor | None = None,
     ) -> None:
         """The first plane holds the tokens' picks."""
-        offsets, rank = self._open(capacity, _kinds(planes)), self.group.rank
+        offsets, rank = self._open(capacity, kinds_of(planes)), self.group.rank
         exchange.post_tokens(
             self._outbox, self._table, rank, capacity, offsets, planes, first_peers_slots, sent
         )
@@ -101,7 +101,7 @@ class Mailbox:
 
     def post_picks(self, rows: Tensor, marks: Tensor, marks_are_rows: bool) -> None:
         capacity, rank = prod(marks.shape) // self.group.world_size, self.group.rank
-        (offset,) = self._open(capacity, _kinds([rows]))
+        (offset,) = self._open(capacity, kinds_of([rows]))
         exchange.post_picks(self._outbox, self._table, rank, offset, rows, marks, marks_are_rows)
         exchange.raise_flags(self._table, rank, self._posted)
 
@@ -132,14 +132,12 @@ class Mailboxes:
         # Outgrown ones stay, since graphs may hold their addresses.
         self._boxes: list[Mailbox] = []
 
-    @property
-    def bytes_held(self) -> int:
-        return sum(box.size for box in self._boxes)
-
     def take(self, planes: Sequence[Tensor], capacity: int) -> Mailbox:
         if sum(box.busy for box in self._boxes) >= MAX_IN_FLIGHT:
             raise RuntimeError(f"{MAX_IN_FLIGHT} low-latency calls still wait for their hooks")
-        size = plane_offsets(self._group.world_size, capacity, [b for *_, b in _kinds(planes)])[-1]
+        size = plane_offsets(self._group.world_size, capacity, [b for *_, b in kinds_of(planes)])[
+            -1
+        ]
         idle = [box for box in self._boxes if not box.busy]
         for box in idle:
             if box.size >= size:

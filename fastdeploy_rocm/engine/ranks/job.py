@@ -51,6 +51,10 @@ class RankJob:
     def is_ready(self) -> bool:
         return self._is_loaded and not self.failure
 
+    @property
+    def pids(self) -> list[int]:
+        return [pid for _, pid in sorted(self._meeting.pids.items())]
+
     def name(self, rank: int) -> str:
         config, where = self._config, ""
         if config.ips and config.hosts > 1:

@@ -48,6 +48,13 @@ class ModelShape:
     vocab: int
 
 
+class AfdConfig(Settings):
+    num_attention_ranks: Ranks
+    num_ffn_ranks: Ranks
+    num_afd_stages: Integer = Field(default=2, ge=1, le=4)
+    afd_role: Annotated[Literal["attention", "ffn"], BeforeValidator(_mode)] | None = None
+
+
 class ParallelConfig(Settings):
     tensor_parallel_size: Ranks = 1
     """Ranks that share out one replica's attention heads."""
@@ -99,6 +106,9 @@ class ParallelConfig(Settings):
     eplb_config: Annotated[EplbConfig | None, BeforeValidator(_eplb_keys)] = None
     """JSON, with vLLM's or FastDeploy's keys."""
 
+    afd_config: Annotated[AfdConfig | None, BeforeValidator(from_json)] = None
+    """JSON: num_attention_ranks, num_ffn_ranks, num_afd_stages, and this host's afd_role."""
+
     ips: Annotated[tuple[str, ...], BeforeValidator(_addresses)] | None = None
     """The hosts' IPv4 addresses, with commas, the same on each. The first takes the requests."""
 
@@ -109,8 +119,34 @@ class ParallelConfig(Settings):
     """Seconds after which a rank that has not finished a step counts as frozen."""
 
     @property
-    def world_size(self) -> int:
+    def attention_ranks(self) -> int:
+        """They come first. Without AFD they are all the ranks."""
+        if self.afd_config:
+            return self.afd_config.num_attention_ranks
         return self.tensor_parallel_size * self.data_parallel_size
+
+    @property
+    def replicas(self) -> int:
+        return self.attention_ranks // self.tensor_parallel_size
+
+    @property
+    def world_size(self) -> int:
+        return self.attention_ranks + (self.afd_config.num_ffn_ranks if self.afd_config else 0)
+
+    @property
+    def stages(self) -> int:
+        return self.afd_config.num_afd_stages if self.afd_config else 1
+
+    @property
+    def has_roles(self) -> bool:
+        """Whether each host has one role of AFD."""
+        return bool(self.afd_config and self.afd_config.afd_role)
+
+    @property
+    def ranks_by_host(self) -> list[range]:
+        if self.has_roles and self.hosts == 2:
+            return [range(self.attention_ranks), range(self.attention_ranks, self.world_size)]
+        return [share(self.world_size, host, self.hosts) for host in range(self.hosts)]
 
     @property
     def hosts(self) -> int:
@@ -118,10 +154,15 @@ class ParallelConfig(Settings):
 
     @property
     def ep_size(self) -> int:
+        """The ranks among which whole experts are spread."""
+        if self.afd_config:
+            return self.afd_config.num_ffn_ranks
         return self.world_size if self.enable_expert_parallel else 1
 
     @property
     def layer_mode(self) -> str:
+        if self.afd_config:
+            return "all2all"
         if self.moe_comm == "auto" or self.world_size == 1:
             return "all2all" if self.ep_size > 1 else "all_reduce"
         return self.moe_comm
@@ -157,14 +198,45 @@ class ParallelConfig(Settings):
     def lockstep_size(self) -> int:
         """The ranks that take each step together: a replica's, or all if replicas share layers."""
         tp = self.tensor_parallel_size
-        return self.world_size if max(self.ep_size, self.logits_size, self.dense_size) > tp else tp
+        is_shared = self.afd_config or max(self.ep_size, self.logits_size, self.dense_size) > tp
+        return self.world_size if is_shared else tp
+
+    def _check_afd(self, afd: AfdConfig) -> None:
+        tp, ranks = self.tensor_parallel_size, afd.num_attention_ranks
+        if ranks % tp or self.data_parallel_size not in (1, ranks // tp):
+            raise ValueError(
+                f"num_attention_ranks must be TP x DP, such as {tp * self.data_parallel_size}"
+            )
+        if self.moe_comm not in ("auto", "all2all") or self.dense_mlp_tp_size not in (None, 1):
+            raise ValueError(
+                "afd_config runs all FFNs whole: leave out moe_comm and dense_mlp_tp_size"
+            )
+        if self.use_internode_ll_two_stage:
+            raise ValueError(
+                "afd_config sends tokens directly: leave out use_internode_ll_two_stage"
+            )
+        if self.enable_eplb and afd.num_ffn_ranks == 1:
+            raise ValueError("enable_eplb needs two or more FFN ranks")
+        if afd.afd_role and self.hosts == 1:
+            raise ValueError("afd_role needs ips, with the attention hosts and then the FFN hosts")
+        hosts = self.ranks_by_host
+        if afd.afd_role and self.hosts == 2:
+            return
+        if self.world_size % self.hosts or (afd.afd_role and ranks % len(hosts[0])):
+            raise ValueError(
+                f"{ranks} attention and {afd.num_ffn_ranks} FFN ranks cannot be shared equally by "
+                f"{self.hosts} hosts; two hosts that each set afd_role can run any numbers"
+            )
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "ParallelConfig":
         tp, world = self.tensor_parallel_size, self.world_size
         if world > MAX_RANKS:
-            raise ValueError(f"TP x DP is {world} ranks, and the limit is {MAX_RANKS}")
-        if world % self.hosts:
+            raise ValueError(f"the layout has {world} ranks, and the limit is {MAX_RANKS}")
+        if self.afd_config:
+            self._check_afd(self.afd_config)
+            world = self.attention_ranks
+        elif world % self.hosts:
             dp = next(
                 n
                 for n in range(1, 2 * world * self.hosts)
@@ -181,7 +253,7 @@ class ParallelConfig(Settings):
                     f"{name} must divide TP x DP, and be a divisor or a multiple of TP: "
                     f"use {' or '.join(map(str, sizes))}"
                 )
-        if self.moe_comm == "all2all" and not self.enable_expert_parallel:
+        if self.moe_comm == "all2all" and not (self.enable_expert_parallel or self.afd_config):
             raise ValueError("moe_comm=all2all needs enable_expert_parallel")
         for name in ("enable_fp8_dispatch", "use_internode_ll_two_stage", "enable_eplb"):
             if getattr(self, name) and self.layer_mode != "all2all":
@@ -197,6 +269,10 @@ class ParallelConfig(Settings):
         """Raises ValueError, with the nearest layout that works, unless this one does."""
         if (fault := self._misfit(model)) is None:
             return
+        if self.afd_config:
+            raise ValueError(
+                f"{fault}; afd_config works with tensor_parallel_size=1 and one FFN rank"
+            )
         tp, world, ep = self.tensor_parallel_size, self.world_size, self.enable_expert_parallel
         options = [
             (abs(t * d - world), t * d > world, abs(t - tp), t, d)

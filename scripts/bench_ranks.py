@@ -9,6 +9,7 @@ import argparse
 import json
 import statistics
 import time
+from dataclasses import replace
 from itertools import pairwise
 
 import psutil
@@ -23,7 +24,22 @@ def describe(llm: LLM) -> str:
     pids = llm.core.job.pids if isinstance(llm.core, RankCore) else [None]
     resident = ", ".join(f"{psutil.Process(pid).memory_info().rss / 1e9:.2f}" for pid in pids)
     weights = f"{llm.core.facts.weight_bytes / 1e9:.2f} GB of weights on the first rank"
-    return f"{weights}; resident GB {resident}; {llm.eplb_stats or 'no EPLB'}"
+    facts = [weights, f"resident GB {resident}", *map(str, filter(None, [llm.eplb_stats]))]
+    return "; ".join(facts)
+
+
+def busy_shares(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> str:
+    """Of the decode steps."""
+    marks = [
+        replace(llm.core.roles)
+        for output in llm.generate(prompts, params, stream=True)
+        if output.prompt_index == len(prompts) - 1
+    ]
+    steps, attention, ffn = (getattr(marks[-1], n) - getattr(marks[0], n) for n in ("steps", "attention", "ffn"))
+    return (
+        f"in decode attention is {attention / steps:.0%} busy and FFN {ffn / steps:.0%}: a step "
+        f"takes {steps / max(attention, ffn):.2f} times the busier role's own time"
+    )
 
 
 def longest_moving_step(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> str:
@@ -85,5 +101,7 @@ if __name__ == "__main__":
                 each[index][phase].rate / each[0][phase].rate for each in rounds
             )
             print(f"  {phase:8}{rate:8.1f} tokens/s{ratio:8.1%}")
+        if llm.config.afd_config:
+            print(" ", busy_shares(llm, prompts, params))
         if arguments.move and llm.eplb_stats:
             print(" ", longest_moving_step(llm, prompts, params.revalidated(max_tokens=200)))

@@ -76,6 +76,8 @@ struct FlagArgs {
   char* const* windows;
   int64_t peers, own, offset;
   double seconds;  // the longest wait
+  // Null, or the sum of all waits and the time at which the last ended, in the device's own ticks.
+  int64_t* clock = nullptr;
 
   static constexpr int kStride = 64;
   constexpr char* flag(int64_t holder, int64_t sender) const {

@@ -68,6 +68,8 @@ inline void await_flags(const FlagArgs& a) {
       waited < 5ms ? std::this_thread::yield() : std::this_thread::sleep_for(50us);
     }
   }
+  if (const auto end = steady_clock::now(); a.clock)
+    a.clock[0] += (end - start).count(), a.clock[1] = end.time_since_epoch().count();
 }
 
 inline void collect(const CollectArgs& a) {

@@ -80,6 +80,7 @@ struct Flags : FlagArgs {
 
   FD_DEVICE void operator()(Shared&) const {
     const uint32_t count = load_acquire(at(own, own));
+    const int64_t start = kRaises ? 0 : steady_ticks();
     barrier();
     for (int peer = thread_index(); peer < peers; peer += block_threads()) {
       if (!windows[peer]) continue;
@@ -87,10 +88,14 @@ struct Flags : FlagArgs {
       for (int64_t left = seconds * kPausesPerSecond;
            !kRaises && lags(load_acquire(at(own, peer)), count); --left) {
         // Going on would compute with stale rows.
-        if (left < 0) return fail();
+        if (left < 0) fail();
         pause();
       }
     }
+    barrier();
+    if (kRaises || !clock || thread_index() != 0) return;
+    clock[1] = steady_ticks();
+    clock[0] += clock[1] - start;
   }
 };
 

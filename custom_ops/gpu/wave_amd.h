@@ -56,6 +56,9 @@ FD_DEVICE void store_release(uint32_t* at, uint32_t value) {
 constexpr int kPausesPerSecond = 3'000'000;
 FD_DEVICE void pause() { __builtin_amdgcn_s_sleep(16); }
 
+// Of a constant rate, which differs between GPUs.
+FD_DEVICE int64_t steady_ticks() { return wall_clock64(); }
+
 // Ends the process's use of the GPU with an error.
 FD_DEVICE void fail() { __builtin_trap(); }
 

@@ -42,6 +42,13 @@ FD_DEVICE void store_release(uint32_t* at, uint32_t value) {
 
 constexpr int kPausesPerSecond = 2'000'000;
 FD_DEVICE void pause() { __nanosleep(500); }
+
+FD_DEVICE int64_t steady_ticks() {
+  int64_t ticks;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ticks));
+  return ticks;
+}
+
 FD_DEVICE void fail() { __trap(); }
 
 FD_DEVICE float fast_exp2(float x) {

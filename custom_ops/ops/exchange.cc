@@ -49,7 +49,8 @@ void post_tokens(Tensor& outbox, const Tensor& windows, const Tensor& ids, const
   const Op op(outbox);
   const Post post(op, windows, outbox, own, capacity);
   const int64_t tokens = size(ids, 0), top_k = size(ids, 1);
-  require(tokens <= capacity && offsets.size() == 2u + !!scales,
+  // Paddle passes an optional tensor without rows as absent.
+  require(tokens <= capacity && offsets.size() >= 2u + !!scales,
           "the tokens do not fit the window");
   PostTokensArgs args{post.targets,
                       op.data<int64_t>(ids, "topk_idx", {tokens, top_k}),
@@ -78,10 +79,12 @@ void post_picks(Tensor& outbox, const Tensor& windows, const Tensor& rows, const
 }
 
 // Waits if `seconds` is positive.
-void flags(Tensor& windows, int64_t own, int64_t offset, float seconds) {
+void flags(Tensor& windows, const OptionalTensor& clock, int64_t own, int64_t offset,
+           float seconds) {
   const Op op(windows);
   op.launch(seconds > 0 ? &Kernels::await_flags : &Kernels::raise_flags,
-            {window_table(op, windows, own), size(windows, 0), own, offset, seconds});
+            {window_table(op, windows, own), size(windows, 0), own, offset, seconds,
+             op.data<int64_t>(clock, "clock", {2})});
 }
 
 void collect(Tensor& local_ids, const Tensor& ids, const OptionalTensor& places,
@@ -182,7 +185,7 @@ PD_BUILD_OP(fd_post_picks)
     .SetKernelFn(PD_KERNEL(fd::post_picks));
 
 PD_BUILD_OP(fd_flags)
-    .Inputs({"windows"})
+    .Inputs({"windows", paddle::Optional("clock")})
     .Attrs({"own: int64_t", "offset: int64_t", "seconds: float"})
     .Outputs({"windows_out"})
     .SetInplaceMap({{"windows", "windows_out"}})

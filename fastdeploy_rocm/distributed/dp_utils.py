@@ -4,8 +4,8 @@ Sums never use MPI's or RCCL's reductions, whose order follows the size of the m
 exchanged, added in the order of their ranks in fp32, and rounded once.
 """
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from paddle import Tensor
@@ -104,6 +104,47 @@ def _rows(x: Tensor, rows: range) -> Tensor:
     return x[rows.start : rows.stop] if rows else ops.new_rows(x, 0)
 
 
+@dataclass
+class Stage:
+    """One micro-batch of a step. The step's stages share the work that has been put off."""
+
+    index: int = 0
+    arrivals: list[Callable[[], Tensor]] = field(default_factory=list)
+    unsettled: dict[object, Callable[[], None]] = field(default_factory=dict)
+
+    def following(self) -> "Stage":
+        return replace(self, index=self.index + 1)
+
+    def later(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Gives the result, once: computed then, unless `compute_arrivals` has come first."""
+        results: list[Tensor] = []
+
+        def run() -> Tensor:
+            self.arrivals.remove(run)
+            results.append(compute())
+            return results[0]
+
+        def result() -> Tensor:
+            if not results:
+                run()
+            return results.pop()
+
+        self.arrivals.append(run)
+        return result
+
+    def compute_arrivals(self) -> None:
+        while self.arrivals:
+            self.arrivals[0]()
+
+    def settle(self, key: object) -> None:
+        if hook := self.unsettled.pop(key, None):
+            hook()
+
+    def settle_all(self) -> None:
+        for key in list(self.unsettled):
+            self.settle(key)
+
+
 class TokenLayout:
     """Which rank holds which of a step's tokens between a layer's parts, and how they move.
 
@@ -117,18 +158,19 @@ class TokenLayout:
         tokens: Sequence[int],
         outputs: Sequence[int] | None = None,
         live: Tensor | None = None,
+        stage: Stage | None = None,
     ) -> None:
         """The counts are those of each replica, once for every rank of `groups.lockstep`.
 
         `live` is int32 with a row for each of this replica's tokens, negative for padding.
         """
         self._groups, self._tokens, self._outputs = groups, tuple(tokens), tuple(outputs or tokens)
-        self.tp = tp = groups.tp
+        self.tp, self.stage = groups.tp, stage or Stage()
+        tp, size = groups.tp, groups.config.tensor_parallel_size
         own = groups.lockstep.rank
         self._sharded = groups.config.layer_mode != "all_reduce"
         self.shards = tuple(
-            len(share(count, rank % tp.world_size, tp.world_size))
-            for rank, count in enumerate(tokens)
+            len(share(count, rank % size, size)) for rank, count in enumerate(tokens)
         )
         self._own = share(tokens[own], tp.rank, tp.world_size)
         self.live = None if live is None else self.take(live)
@@ -152,14 +194,18 @@ class TokenLayout:
             return self._tokens
         if self.capacity is None or not self._groups.ep.has_fixed_exchange:
             return None
-        if max(config.logits_size, config.dense_size) > self.tp.world_size:
+        if max(self._groups.logits.world_size, self._groups.dense.world_size) > self.tp.world_size:
             return self._tokens
         return self._tokens[own], self.capacity
 
     @cached_property
     def of_outputs(self) -> "TokenLayout":
         """The layout after the last layer's attention."""
-        return self if self._outputs == self._tokens else TokenLayout(self._groups, self._outputs)
+        return (
+            self
+            if self._outputs == self._tokens
+            else TokenLayout(self._groups, self._outputs, stage=self.stage)
+        )
 
     def _counts(self, group: Group) -> Sequence[int]:
         first = group.ranks[0] - self._groups.lockstep.ranks[0]

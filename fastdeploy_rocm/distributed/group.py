@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -34,11 +34,12 @@ class Job:
 
     device: ops.Device
     rank: int = 0
-    ranks_per_host: int = 1
+    host_of: Sequence[int] = (0,)  # for each rank
     seconds: float = 300
     channel: "MpiChannel | None" = None  # arrays, and the CPU's tensors
     link: "RcclLink | None" = None  # a GPU's tensors
     shares_memory: bool = False  # with the other ranks of its host
+    clock: Tensor | None = None  # that times the waits for peers' windows
 
 
 def _blocks(tensor: Tensor, spans: Spans) -> "list[Block]":
@@ -53,10 +54,10 @@ def _blocks(tensor: Tensor, spans: Spans) -> "list[Block]":
 class Group:
     """Every member must make the same calls, in the same order."""
 
-    def __init__(self, job: Job, ranks: range) -> None:
+    def __init__(self, job: Job, ranks: Sequence[int]) -> None:
         self.job, self.ranks, self.device = job, ranks, job.device
         self.rank, self.world_size = ranks.index(job.rank), len(ranks)
-        self.hosts = len({rank // job.ranks_per_host for rank in ranks})
+        self.hosts = len({job.host_of[rank] for rank in ranks})
 
     @classmethod
     def alone(cls, device: ops.Device | None = None) -> "Group":
@@ -68,8 +69,7 @@ class Group:
         return Group(self.job, self.ranks[first : first + size])
 
     def is_near(self, member: int) -> bool:
-        per_host = self.job.ranks_per_host
-        return self.ranks[member] // per_host == self.job.rank // per_host
+        return self.job.host_of[self.ranks[member]] == self.job.host_of[self.job.rank]
 
     @property
     def has_fixed_exchange(self) -> bool:
@@ -79,7 +79,15 @@ class Group:
 
     @cached_property
     def within_host(self) -> "Group":
-        return self.block(self.world_size // self.hosts)
+        near = filter(self.is_near, range(self.world_size))
+        return Group(self.job, [self.ranks[member] for member in near])
+
+    @cached_property
+    def can_relay(self) -> bool:
+        """Whether each host has an equal run of the members, as two stages need."""
+        hosts = (self.job.host_of[rank] for rank in self.ranks)
+        runs = [len(list(run)) for _, run in groupby(hosts)]
+        return len(runs) == self.hosts and len(set(runs)) == 1
 
     @cached_property
     def across_hosts(self) -> "Group":
@@ -114,7 +122,8 @@ class Group:
 
             def widened(spans: Spans) -> Spans:
                 everyone = nothing.copy()
-                everyone[ranks.start : ranks.stop : ranks.step] = spans
+                for rank, span in zip(ranks, spans, strict=True):
+                    everyone[rank] = span
                 return everyone
 
             return lambda out, receives: link.swap(x, widened(sends), out, widened(receives))

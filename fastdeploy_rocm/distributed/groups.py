@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,29 +26,68 @@ _current: "Groups | None" = None
 
 
 class Groups:
-    """Ranks are numbered by replica, and each group is a run of neighbours."""
+    """Ranks are numbered by replica, and under AFD the FFN ranks follow. In `ep` they lead."""
 
     def __init__(self, config: ParallelConfig, world: Group) -> None:
         self.config, self.world, self.device = config, world, world.device
-        self.tp = world.block(config.tensor_parallel_size)
-        self.ep = world.block(config.ep_size)
-        self.logits = world.block(config.logits_size)
-        self.dense = world.block(config.dense_size)
-        self.lockstep = world.block(config.lockstep_size)
+        self.lockstep, self.ep = world.block(config.lockstep_size), world.block(config.ep_size)
+        self.has_attention = world.rank < config.attention_ranks
+        self.has_ffns = not (config.afd_config and self.has_attention)
+        attention, ffn = (
+            world.ranks[: config.attention_ranks],
+            world.ranks[config.attention_ranks :],
+        )
+        if ffn:
+            self.ep = Group(world.job, [*ffn, *attention])
+        self.role = Group(world.job, attention if self.has_attention else ffn)
+        among = self.role if self.has_attention else world.block(1)
+        self.tp, self.logits = (
+            among.block(config.tensor_parallel_size),
+            among.block(config.logits_size),
+        )
+        self.dense = among.block(1 if ffn else config.dense_size)
         # The ranks at this one's place in each replica.
-        self.dp = Group(world.job, world.ranks[self.tp.rank :: self.tp.world_size])
+        self.dp = Group(world.job, among.ranks[self.tp.rank :: self.tp.world_size])
+        self._unchecked: dict[str, str] = {}
 
     @classmethod
     def alone(cls, device: ops.Device, config: ParallelConfig | None = None) -> "Groups":
         return cls(config or ParallelConfig(), Group.alone(device))
 
     def require_agreement(self, what: str, text: str) -> None:
+        """Before the ranks have met, it is checked when they do."""
+        if self.world.job.channel is None:
+            self._unchecked[what] = text
+            return
         own = np.frombuffer(text.encode(), np.uint8)
         found = self.world.send_arrays([own] * self.world.world_size)()
         first, *others = (each.tobytes().decode() for each in found)
         for rank, other in enumerate(others, 1):
             if other != first:
                 raise ValueError(f"ranks 0 and {rank} differ in {what}: {first} and {other}")
+
+    def meet(self, comm: "MPI.Intracomm") -> None:
+        from .mpi import MpiChannel
+
+        world, job, ips = self.world, self.world.job, self.config.ips
+        job.channel = MpiChannel(comm, job.seconds)
+        for what, text in self._unchecked.items():
+            self.require_agreement(what, text)
+        job.shares_memory = _can_share_memory(world)
+        if self.device.is_gpu:
+            from .rccl import RcclLink, open_store
+
+            master = ips[0] if ips else "127.0.0.1"
+            if world.hosts > 1 and not ips:
+                master = world.gather_arrays(np.array(socket.gethostname(), "S255"))[0].decode()
+            size = world.world_size
+            store = open_store(
+                job.rank, size, master, lambda port: int(world.gather_arrays(port)[0])
+            )
+            job.link = RcclLink(store, "world", job.rank, size, self.device)
+            store.close()
+        world.barrier()
+        _unlink_shared_files()
 
 
 def current() -> Groups:
@@ -79,43 +119,27 @@ def init(device: str = "auto", **layout: Any) -> Groups:
         raise ValueError(f"TP x DP is {config.world_size} ranks, but mpiexec started {size}")
     host = comm.Split_type(MPI.COMM_TYPE_SHARED)
     ops.set_num_threads(max(1, usable_cores() // host.Get_size()))
-    _current = join(config, comm.Dup(), host.Get_size(), device, host.Get_rank())
+    places = np.empty((size, 2), np.int64)
+    comm.Allgather(np.array([host.Get_size(), host.Get_rank()], np.int64), places)
+    per_host = host.Get_size()
+    if places.tolist() != [[per_host, rank % per_host] for rank in range(size)]:
+        raise ValueError("each host must run the same number of ranks, numbered in one run")
+    _current = take_place(config, comm.Get_rank(), [n // per_host for n in range(size)], device)
+    _current.meet(comm.Dup())
     return _current
 
 
-def join(
-    config: ParallelConfig, comm: "MPI.Intracomm", per_host: int, device_name: str, place: int
+def take_place(
+    config: ParallelConfig, rank: int, host_of: Sequence[int], device_name: str
 ) -> Groups:
-    """`place` is this rank's among the `per_host` on its host."""
-    from .mpi import MpiChannel
-
-    device = ops.open_device(device_name, place)
+    """Opens this rank's device. It can then load its weights, before it meets the others."""
+    device = ops.open_device(device_name, rank - host_of.index(host_of[rank]))
     paddle.set_device(device.place)
     # Longer than a supervisor waits, which can tell a frozen rank from those that wait for it.
-    channel = MpiChannel(comm, 2 * config.step_timeout + 10)
-    job = Job(device, channel.rank, per_host, channel.seconds, channel)
-    groups = Groups(config, world := Group(job, range(channel.size)))
+    job = Job(device, rank, host_of, 2 * config.step_timeout + 10)
+    groups = Groups(config, Group(job, range(len(host_of))))
     kernels = device.arch if isinstance(device, ops.Gpu) else ops.isa()
     groups.require_agreement("their release and kernels", f"{__version__} on {kernels}")
-    if any(
-        found != [per_host, rank % per_host]
-        for rank, found in enumerate(world.gather_arrays([per_host, place]).tolist())
-    ):
-        raise ValueError("each host must run the same number of ranks, numbered in one run")
-    job.shares_memory = _can_share_memory(world)
-    if device.is_gpu:
-        from .rccl import RcclLink, open_store
-
-        master = config.ips[0] if config.ips else "127.0.0.1"
-        if world.hosts > 1 and not config.ips:
-            master = world.gather_arrays(np.array(socket.gethostname(), "S255"))[0].decode()
-        store = open_store(
-            job.rank, channel.size, master, lambda port: int(world.gather_arrays(port)[0])
-        )
-        job.link = RcclLink(store, "world", job.rank, channel.size, device)
-        store.close()
-    world.barrier()
-    _unlink_shared_files()
     return groups
 
 

@@ -29,18 +29,20 @@ class MpiChannel:
         self.comm, self.seconds = comm, seconds
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self._exchanges = [0] * self.size
+        self.seconds_waited = 0.0
 
     def _next_tag(self, peer: int) -> int:
         self._exchanges[peer] += 1
         return self._exchanges[peer] % TAGS
 
     def _wait(self, is_done: Callable[[], bool], peer: int) -> None:
-        start = time.monotonic()
+        start, waited = time.monotonic(), 0.0
         while not is_done():
             waited = time.monotonic() - start
             if waited > self.seconds:
                 raise TimeoutError(f"rank {self.rank} waited {self.seconds:g} s for rank {peer}")
             os.sched_yield() if waited < EAGER_SECONDS else time.sleep(NAP_SECONDS)
+        self.seconds_waited += waited
 
     def _post(
         self,

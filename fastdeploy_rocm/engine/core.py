@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from fastdeploy_rocm.eplb.balancer import Balancer
-from fastdeploy_rocm.worker.facts import Facts, Rates
+from fastdeploy_rocm.worker.facts import Facts, Rates, RoleTimes
 from fastdeploy_rocm.worker.step import Chunk, ChunkResult
 
 from .scheduler import Scheduler, Step
@@ -31,6 +31,9 @@ class Core(Protocol):
 
     @property
     def balancer(self) -> Balancer | None: ...
+
+    @property
+    def roles(self) -> RoleTimes: ...
 
     @property
     def is_ready(self) -> bool:
@@ -68,7 +71,7 @@ class LocalCore:
     is_ready, balancer = True, None
 
     def __init__(self, runner: "ModelRunner", scheduler: Scheduler) -> None:
-        self.runner, self.scheduler = runner, scheduler
+        self.runner, self.scheduler, self.roles = runner, scheduler, RoleTimes()
 
     @property
     def facts(self) -> Facts:

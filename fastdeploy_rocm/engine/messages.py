@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from fastdeploy_rocm.eplb.orders import Stats
+from fastdeploy_rocm.worker.facts import RoleTimes
 from fastdeploy_rocm.worker.step import ChunkResult
 
 from .job import Job
@@ -72,6 +73,7 @@ class Progress(Message):
     waiting: int
     free_blocks: int
     eplb: Stats | None = None
+    roles: RoleTimes | None = None
 
 
 ToEngine = Start | Add | Abort | Administer

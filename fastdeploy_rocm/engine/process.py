@@ -169,7 +169,9 @@ class _EngineProcess:
     def _send(self, **news: Any) -> None:
         state: dict[str, Any] = {"admitted": [], "results": [], "faults": []} | news
         stats = self._core.balancer.stats if self._core.balancer else None
-        self._channel.send(Progress(**state, **self._core.load._asdict(), eplb=stats))
+        self._channel.send(
+            Progress(**state, **self._core.load._asdict(), eplb=stats, roles=self._core.roles)
+        )
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ class LLM:
         named |= {"enable_logprob": enable_logprob, "chat_template": chat_template}
         self.config = config = EngineConfig(**named, **settings)
         if follows(config):
-            follow(config)
+            follow(config, serving=False)
             raise SystemExit
         checkpoint = Checkpoint.open(config.model, config.revision)
         self._files = ModelFiles.read(config, checkpoint)

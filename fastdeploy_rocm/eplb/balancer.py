@@ -47,12 +47,11 @@ class Balancer:
         facts: ExpertFacts,
         model: str,
         ranks: int,
-        hosts: int,
         is_gpu: bool,
     ) -> None:
         self._config, self._facts, self._model = config, facts, model
-        self._ranks, self._hosts = ranks, hosts
-        self._rate = GPU_RATE if is_gpu else CPU_RATE if hosts == 1 else NETWORK_RATE
+        self._ranks, self._hosts = ranks, facts.hosts
+        self._rate = GPU_RATE if is_gpu else CPU_RATE if facts.hosts == 1 else NETWORK_RATE
         self.placement, self.stats = np.array(facts.placement), Stats()
         self.window = LoadWindow(len(facts.layers), facts.experts, config.window_size)
         self._steps = self._steps_saved = 0

@@ -21,6 +21,7 @@ class ExpertFacts:
     layers: list[int]  # those with experts
     experts: int
     groups: int
+    hosts: int  # that hold experts
     placement: Table
     expert_bytes: int
     counts_slots: bool  # picks are reported for each slot by one rank, else for each expert by all

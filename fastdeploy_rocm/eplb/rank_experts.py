@@ -24,13 +24,19 @@ class RankExperts:
     def __init__(
         self, groups: Groups, layers: int, experts: int, expert_groups: int, start: Start | None
     ) -> None:
-        self._group = group = groups.ep
+        # Under AFD the attention ranks choose and count, and the FFN ranks hold and move.
+        self._group = group = groups.role
+        self._world, self._holders, self._holds = (
+            groups.world,
+            groups.config.ep_size,
+            groups.has_ffns,
+        )
+        host_of = groups.world.job.host_of
+        self._hosts = len({host_of[rank] for rank in groups.ep.ranks[: self._holders]})
         self._groups, self._start, device = expert_groups, start, group.device
         self.redundant = groups.config.redundant_experts(experts)
-        self.tables = RedundantExpertManger(
-            experts, layers, self.redundant, group.world_size, device
-        )
-        self._slots = self.tables.num_replicas // group.world_size
+        self.tables = RedundantExpertManger(experts, layers, self.redundant, self._holders, device)
+        self._slots = self.tables.num_replicas // self._holders
         # Without redundant experts there is nothing to choose, and no counts are exchanged.
         choice = groups.config.eplb.replica_choice
         self.solves = choice == "solve" or (choice == "auto" and self.redundant > 0)
@@ -53,20 +59,24 @@ class RankExperts:
         )
 
     def _place(self, start: Start) -> None:
-        tables, group, placement = self.tables, self._group, np.array(start.placement)
+        tables, group, placement = self.tables, self._world, np.array(start.placement)
         if max(start.layers) >= tables.num_hidden_layers:
             raise self._misfit(f"it has a layer {max(start.layers)}")
         if start.load:
             if len(start.load[0]) != tables.num_expert:
                 raise self._misfit(f"it has {len(start.load[0])} experts, not {tables.num_expert}")
-            sizes = tables.num_replicas, self._groups, group.hosts, group.world_size
+            sizes = tables.num_replicas, self._groups, self._hosts, self._holders
             placement = group.gather_arrays(rebalance_experts(start.load, *sizes)[0])[0]
         for layer, row in zip(start.layers, placement, strict=True):
             tables.set_layer(layer, row)
 
     def held(self, layer: int) -> list[int]:
         """The experts in this rank's slots."""
-        return self.tables.placement[layer].reshape(-1, self._slots)[self._group.rank].tolist()
+        return (
+            self.tables.placement[layer]
+            .reshape(-1, self._slots)[self._group.rank % self._holders]
+            .tolist()
+        )
 
     def add_layer(self, layer: int, weights: Sequence[Tensor]) -> int:
         """Each of `weights` has a row for each slot. Returns the bytes of any new buffers."""
@@ -88,11 +98,13 @@ class RankExperts:
             raise self._misfit("it has other MoE layers")
         self._layers, self._counted = layers, self._read_counters()
         placement, size = self.tables.placement[layers].tolist(), bytes_of(self._weights[layers[0]])
+        size = int(self._world.gather_arrays(size).max())
         return ExpertFacts(
             self.tables.num_hidden_layers,
             layers,
             self.tables.num_expert,
             self._groups,
+            self._hosts,
             placement,
             size // self._slots,
             self.solves,
@@ -108,7 +120,15 @@ class RankExperts:
         decode = capacity is not None and capacity * group.world_size * ids.shape[1] <= few
         _, slots, copies, _ = self.tables.get_ep_rank_to_expert_id_list_by_layer(layer)
         chosen = ops.choose_replicas(
-            ids, box.receive()[0], slots, copies, group.rank, self._slots, decode, self._rows[layer]
+            ids,
+            box.receive()[0],
+            slots,
+            copies,
+            group.rank,
+            self._slots,
+            decode,
+            self._rows[layer],
+            ranks=self._holders,
         )
         box.release()
         return chosen
@@ -121,9 +141,8 @@ class RankExperts:
         began, layer = time.perf_counter(), move.layer
         if self._transfer is None:
             tensors = self._weights[layer], self._buffers[self._form(layer)]
-            self._transfer = Transfer(
-                self._group, *tensors, self.tables.placement[layer].tolist(), move.row
-            )
+            old = self.tables.placement[layer].tolist() if self._holds else move.row
+            self._transfer = Transfer(self._group, *tensors, old, move.row)
         self._transfer.begin(move.waves)
         if move.switch:
             self._transfer.switch()
@@ -145,7 +164,7 @@ class RankExperts:
         picks, began = b"", time.perf_counter()
         state = self._transfer.poll() if self._transfer else None
         pause, self._pause = self._pause + (time.perf_counter() - began if state else 0), 0.0
-        if self._group.rank == 0 or not self.solves:
+        if self._world.rank == 0 or not self.solves:
             before, self._counted = self._counted, self._read_counters()
             picks = (self._counted - before)[self._layers].tobytes()
         return Report(picks, "switched" if self._switched else state, pause)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from fastdeploy_rocm.distributed import Groups
-from fastdeploy_rocm.distributed.dp_utils import StepCounts, TokenLayout
+from fastdeploy_rocm.distributed.dp_utils import Stage, StepCounts, TokenLayout
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.layers.batch import Batch
 
@@ -21,58 +21,91 @@ MOST_ON_CPU, MAX_CPU_GRAPHS = 64, 512
 GPU_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 
+Stages = Sequence[tuple[Batch, TokenLayout]]
+
+
+def with_layouts(
+    groups: Groups,
+    batches: Sequence[Batch],
+    tokens: Sequence[Sequence[int]],
+    outputs: Sequence[Sequence[int]] | None = None,
+    is_padded: bool = False,
+) -> Stages:
+    """Each argument has an entry for every micro-batch."""
+    stages, stage = [], Stage()
+    for batch, counts, kept in zip(batches, tokens, outputs or tokens, strict=True):
+        live = batch.slots if is_padded and groups.has_attention else None
+        stages.append((batch, TokenLayout(groups, counts, kept, live, stage)))
+        stage = stage.following()
+    return stages
+
+
+def padded_step(
+    groups: Groups, builders: Sequence[BatchBuilder], lengths: Sequence[int], is_padded: bool
+) -> Stages:
+    """One in which every micro-batch of every replica holds only padding, in these sequences."""
+    config = groups.config
+    batches = [each.build([], padding=lengths if groups.has_attention else ()) for each in builders]
+    tokens = [sum(lengths) * (rank < config.attention_ranks) for rank in groups.lockstep.ranks]
+    return with_layouts(groups, batches, [tokens] * len(batches), is_padded=is_padded)
+
+
 class DecodeGraphs:
     """On GPUs all ranks of a step pad to one size. A CPU rank may replay beside one that is not."""
 
     def __init__(
         self,
         groups: Groups,
-        forward: Callable[[Batch, TokenLayout], "Tensor"],
-        batches: BatchBuilder,
+        forward: Callable[[Stages], "list[Tensor]"],
+        builders: Sequence[BatchBuilder],
         sequences: int,
     ) -> None:
-        self._groups, self._forward, self._batches = groups, forward, batches
+        self._groups, self._forward, self._builders = groups, forward, builders
         self._set = groups.device.graph_set()
         self._graphs: dict[Hashable, ops.Graph] = {}
         self._sizes: list[int] = []
         if groups.device.is_gpu:
-            sizes = sorted({min(size, sequences) for size in GPU_SIZES})
-            self._sizes = [size for size in sizes if self._layout(size).signature is not None]
+            most = -(-sequences // len(builders))
             # Now, since a capture takes in whatever another thread runs on the GPU meanwhile.
             # The largest goes first, and the others reuse its memory.
-            for size in reversed(self._sizes):
+            for size in sorted({min(size, most) for size in GPU_SIZES}, reverse=True):
                 self._capture(size)
 
-    def _layout(self, size: int, live: "Tensor | None" = None) -> TokenLayout:
-        return TokenLayout(self._groups, [size] * self._groups.lockstep.world_size, live=live)
-
     def _capture(self, size: int) -> None:
-        batch = self._batches.build([], padding=[1] * size)
-        step = partial(self._forward, batch, self._layout(size, batch.slots))
-        if size == self._sizes[-1] and self._groups.world.world_size > 1:
+        stages = padded_step(self._groups, self._builders, [1] * size, is_padded=True)
+        if stages[0][1].signature is None:
+            return
+        step = partial(self._forward, stages)
+        if not self._sizes and self._groups.world.world_size > 1:
             step()  # which makes the ranks' windows, as a capture could not
         self._graphs[size] = self._set.record(step)
+        self._sizes.insert(0, size)
         self._groups.device.synchronize()
 
-    def __call__(self, chunks: Sequence[Chunk], counts: StepCounts) -> "Tensor | None":
-        """The hidden states, perhaps with padding rows after them; None if no graph fits."""
-        most = max(counts.tokens)
-        if counts.phase != "decode":
+    def __call__(
+        self, parts: Sequence[Sequence[Chunk]], counts: Sequence[StepCounts]
+    ) -> "list[Tensor] | None":
+        """Each micro-batch's hidden states, perhaps then padding; None if no graph fits."""
+        most, groups = max(max(each.tokens) for each in counts), self._groups
+        if any(each.phase != "decode" for each in counts):
             return None
-        if self._groups.device.is_gpu:
+        if groups.device.is_gpu:
             if (size := next((size for size in self._sizes if size >= most), None)) is None:
                 return None
-            self._batches.build(chunks, padding=[1] * (size - len(chunks)))
+            for builder, chunks in zip(
+                self._builders, parts if groups.has_attention else (), strict=False
+            ):
+                builder.build(chunks, padding=[1] * (size - len(chunks)))
             return self._graphs[size].replay()
 
-        layout = TokenLayout(self._groups, counts.tokens)
-        key = layout.signature
-        if key is None or most > MOST_ON_CPU:
+        if most > MOST_ON_CPU:
             return None
-        batch = self._batches.build(chunks)
+        batches = list(map(BatchBuilder.build, self._builders, parts))
+        stages = with_layouts(groups, batches, [each.tokens for each in counts])
+        key = tuple(layout.signature for _, layout in stages)
         if key in self._graphs:
             return self._graphs[key].replay()
-        if len(self._graphs) == MAX_CPU_GRAPHS:
-            return None
-        self._graphs[key] = self._set.record(partial(self._forward, batch, layout))
+        if None in key or len(self._graphs) == MAX_CPU_GRAPHS:
+            return self._forward(stages)
+        self._graphs[key] = self._set.record(partial(self._forward, stages))
         return self._graphs[key].output

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from fastdeploy_rocm.eplb.orders import ExpertFacts
 
+RECENT_SECONDS = 10
+
 
 @dataclass(frozen=True)
 class Work:
@@ -54,3 +56,25 @@ class Rates:
 
     flops: float
     bandwidth: float
+
+
+@dataclass
+class RoleTimes:
+    """Under AFD: the seconds of all steps, and those in which each role's busiest rank worked."""
+
+    steps: float = 0.0
+    attention: float = 0.0
+    ffn: float = 0.0
+    # The same over the latest steps, as shares.
+    attention_share: float = 0.0
+    ffn_share: float = 0.0
+
+    def add(self, step: float, attention: float, ffn: float) -> None:
+        weight = min(1.0, step / min(self.steps + step, RECENT_SECONDS))
+        self.attention_share += weight * (attention / step - self.attention_share)
+        self.ffn_share += weight * (ffn / step - self.ffn_share)
+        self.steps, self.attention, self.ffn = (
+            self.steps + step,
+            self.attention + attention,
+            self.ffn + ffn,
+        )

@@ -5,24 +5,30 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
+from paddle import Tensor
+
 from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig, MoEPhase
 from fastdeploy_rocm.distributed import Groups
-from fastdeploy_rocm.distributed.dp_utils import TokenLayout, exchange_counts
+from fastdeploy_rocm.distributed.dp_utils import StepCounts, exchange_counts
+from fastdeploy_rocm.distributed.group import spans_of
 from fastdeploy_rocm.eplb.orders import Start
 from fastdeploy_rocm.eplb.rank_experts import RankExperts
 from fastdeploy_rocm.host import format_bytes, usable_cores
 from fastdeploy_rocm.model_executor import ops
+from fastdeploy_rocm.model_executor.layers.decoder import CausalLM
+from fastdeploy_rocm.model_executor.layers.ffn_side import FfnSide
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
 from fastdeploy_rocm.model_executor.models import read_family
 from fastdeploy_rocm.model_executor.ops import probes
 
 from .budget import Allowance, StepCost, gpu_allowance, host_allowance, plan_cache
 from .cost import cost_of
-from .decode_graphs import DecodeGraphs
+from .decode_graphs import DecodeGraphs, padded_step, with_layouts
 from .exit_gate import ExitGate
 from .facts import Facts, Rates
 from .sampler import Sampler, working_bytes
+from .stages import split
 from .staging import BatchBuilder
 from .step import Chunk, ChunkResult
 
@@ -38,17 +44,19 @@ class ModelRunner:
         groups: Groups,
         serving: bool = False,
         start: Start | None = None,
+        meet: Callable[[], None] | None = None,
     ) -> None:
+        """With `meet`, the ranks have not met yet, and it is called once the weights are loaded."""
         self.num_threads = config.num_threads or usable_cores()
         ops.set_num_threads(self.num_threads)
-        self.groups, self._gate = groups, ExitGate(self)
+        self.groups, self._gate, self._meet = groups, ExitGate(self), meet
         self.device = device = groups.device
         if serving and "max_num_batched_tokens" not in config.model_fields_set:
             tokens = SERVING_TOKENS_ON_GPU if device.is_gpu else SERVING_TOKENS_ON_CPU
             config = config.revalidated(max_num_batched_tokens=max(tokens, 2 * config.max_num_seqs))
         with device.lock:
             device.release_unused_memory()
-            free = device.free_memory() // (1 if device.is_gpu else groups.world.job.ranks_per_host)
+            free = device.free_memory()
             try:
                 self._load(config, checkpoint, self._build(checkpoint, start), free)
             except MemoryError:
@@ -78,26 +86,42 @@ class ModelRunner:
     ) -> None:
         device, groups = self.device, self.groups
         model, tokens = self.model, config.max_num_batched_tokens
-        sequences = min(config.max_num_seqs, tokens)
+        sequences, cost = min(config.max_num_seqs, tokens), cost_of(model)
+        context, vocab = model.config.max_position_embeddings, model.config.vocab_size
+        token_bytes, held = model.cache_bytes_per_token(), plan.weight_bytes + plan.reserved_bytes
+        self._side: CausalLM | FfnSide = model if groups.has_attention else FfnSide(model)
+        neighbours = groups.world.within_host
+        if self._meet:
+            if not device.is_gpu:
+                host_allowance(held, free // neighbours.world_size)
+            plan.run(checkpoint.weight_files(), self.num_threads)
+            self._meet()
         if isinstance(device, ops.Gpu):
             allowance = self._measure_allowance(device, config, sequences, free)
         else:
-            allowance = host_allowance(plan.weight_bytes + plan.reserved_bytes, free)
-        allowance = replace(allowance, size=int(groups.world.gather_arrays(allowance.size).min()))
-        context, vocab = model.config.max_position_embeddings, model.config.vocab_size
-        self.budget = plan_cache(config, context, model.cache_bytes_per_token(), allowance)
-        plan.run(checkpoint.weight_files(), self.num_threads)
+            # What the weights of the host's ranks leave is shared equally.
+            frees, helds = neighbours.gather_arrays([free, held]).T
+            allowance = host_allowance(held, held + int(frees.min() - helds.sum()) // len(helds))
+        sizes = groups.world.gather_arrays(allowance.size)[: config.attention_ranks]
+        self.budget = plan_cache(
+            config, context, token_bytes, replace(allowance, size=int(sizes.min()))
+        )
+        if not self._meet:
+            plan.run(checkpoint.weight_files(), self.num_threads)
 
         length, block_size = self.budget.max_model_len, config.block_size
-        self._caches = model.new_caches(self.budget.num_blocks * block_size)
-        self._batches = BatchBuilder(
-            device, tokens, sequences, -(-length // block_size), block_size
-        )
-        self._sampler = Sampler(device, model.compute_logits, sequences, length, vocab)
+        room = tokens, sequences, -(-length // block_size), block_size
+        self._caches: list[Tensor] = []
+        if groups.has_attention:
+            self._caches = model.new_caches(self.budget.num_blocks * block_size)
+            self._sampler = Sampler(device, model.compute_logits, sequences, length, vocab)
+        else:
+            room = 1, 1, 1, 1
+        self._builders = [BatchBuilder(device, *room) for _ in range(config.stages)]
         self._graphs = None
         if groups.world.gather_arrays(config.uses_graphs and device.can_replay).all():
-            forward = partial(model.forward, caches=self._caches)
-            self._graphs = DecodeGraphs(groups, forward, self._batches, sequences)
+            forward = partial(self._side.forward, caches=self._caches)
+            self._graphs = DecodeGraphs(groups, forward, self._builders, sequences)
         self.facts = Facts(
             device=str(device),
             is_gpu=device.is_gpu,
@@ -109,7 +133,7 @@ class ModelRunner:
             num_blocks=self.budget.num_blocks,
             max_step_tokens=tokens,
             weight_bytes=plan.weight_bytes,
-            cost=cost_of(model),
+            cost=cost,
             experts=self.balanced.finish_loading() if self.balanced else None,
         )
 
@@ -121,14 +145,16 @@ class ModelRunner:
         Every token then picks the same experts, which is the worst that a rank can meet.
         """
         tokens, before = config.max_num_batched_tokens, gpu.free_memory()
-        ranks = self.groups.lockstep.world_size
+        groups, per_stage = self.groups, -(-tokens // config.stages)
         # The second is the largest step that goes through the ranks' windows.
-        windowed = min(tokens, self.groups.config.low_latency_tokens * config.tensor_parallel_size)
+        windowed = min(
+            per_stage, self.groups.config.low_latency_tokens * config.tensor_parallel_size
+        )
         try:
-            batches, caches = BatchBuilder(gpu, tokens, 1, 1, 1), self.model.new_caches(1)
-            for size in {tokens, windowed} if config.layer_mode == "all2all" else {tokens}:
-                layout = TokenLayout(self.groups, [size] * ranks)
-                self.model(batches.build([], padding=[size]), layout, caches)
+            builders = [BatchBuilder(gpu, per_stage, 1, 1, 1) for _ in range(config.stages)]
+            caches = self.model.new_caches(1)
+            for size in {per_stage, windowed} if config.layer_mode == "all2all" else {per_stage}:
+                self._side.forward(padded_step(groups, builders, [size], is_padded=False), caches)
                 gpu.synchronize()
         except MemoryError:
             raise ValueError(
@@ -145,7 +171,11 @@ class ModelRunner:
 
     def mask_spare_logits(self, count_tokens: Callable[[], int | None]) -> None:
         """In the families that ask for it, rules out the ids beyond the tokenizer's count."""
-        if self.model.config.masks_spare_logits and (count := count_tokens()):
+        if (
+            self.groups.has_attention
+            and self.model.config.masks_spare_logits
+            and (count := count_tokens())
+        ):
             with self.device.lock:
                 self.model.lm_head.mask_from(count)
 
@@ -153,26 +183,53 @@ class ModelRunner:
         """All ranks of a replica get its chunks, even none. Only the first gives results."""
         return self._gate.run(partial(self._step, chunks))
 
-    def _step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        ops.set_num_threads(self.num_threads)  # the pool is shared with any other model
+    def _count(self, chunks: Sequence[Chunk]) -> StepCounts:
         tokens = sum(chunk.end - chunk.start for chunk in chunks)
         outputs = sum(chunk.end - chunk.first_output for chunk in chunks)
         phase = MoEPhase("decode" if tokens == outputs == len(chunks) else "prefill")
+        return exchange_counts(self.groups.lockstep, tokens, len(chunks), phase, outputs)
+
+    def _step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        ops.set_num_threads(self.num_threads)  # the pool is shared with any other model
+        groups, parts = self.groups, split(chunks, len(self._builders))
         with self.device.lock:
             # A step that sampled nothing, or was interrupted, may still be reading its inputs.
             self.device.synchronize()
-            counts = exchange_counts(self.groups.lockstep, tokens, len(chunks), phase, outputs)
-            hidden = self._graphs(chunks, counts) if self._graphs else None
+            counts = list(map(self._count, parts))
+            # Micro-batches that no rank fills come last, and are left out unless a graph has them.
+            used = max(1, sum(any(each.tokens) for each in counts))
+            if not self.device.is_gpu:
+                del parts[used:], counts[used:]
+            hidden = self._graphs(parts, counts) if self._graphs else None
             if hidden is None:
-                layout = TokenLayout(self.groups, counts.tokens, counts.outputs)
-                hidden = self.model(self._batches.build(chunks), layout, self._caches)
-            results = self._sampler(hidden, chunks) if self.groups.tp.rank == 0 else []
+                batches = list(map(BatchBuilder.build, self._builders, parts))
+                sizes = [each.tokens for each in counts], [each.outputs for each in counts]
+                hidden = self._side.forward(with_layouts(groups, batches, *sizes), self._caches)
+            if not groups.has_attention:
+                return []
+            results = (
+                self._sampler(self._joined(hidden, counts), chunks) if groups.tp.rank == 0 else []
+            )
             self.model.serve_logits()
             return results
 
+    def _joined(self, hidden: list[Tensor], counts: list[StepCounts]) -> Tensor:
+        """The micro-batches' rows without the padding between them."""
+        if len(hidden) == 1:
+            return hidden[0]
+        sizes = [each.outputs[self.groups.lockstep.rank] for each in counts]
+        out, alone = ops.new_rows(hidden[0], sum(sizes)), self.groups.world.block(1)
+        for rows, span in zip(hidden, spans_of(sizes), strict=True):
+            alone.send(rows, [(0, span[1])])(out, [span])
+        return out
+
     def experts_read(self) -> int:
         """How often a routed expert's weights have been needed here; of slices, the first."""
-        holds_slices = self.groups.ep.world_size == 1 and self.groups.tp.rank > 0
+        holds_slices = (
+            self.groups.config.layer_mode != "all2all"
+            and self.groups.ep.world_size == 1
+            and self.groups.tp.rank > 0
+        )
         return 0 if holds_slices else probes.experts_read(self.device)
 
     @cached_property

@@ -4,6 +4,7 @@
 
 #include <unistd.h>
 
+#include <chrono>
 #include <cstring>
 
 #include "fibers.h"
@@ -38,6 +39,9 @@ inline void store_release(uint32_t* at, uint32_t value) {
 }
 constexpr int kPausesPerSecond = 5000;
 inline void pause() { usleep(200); }
+inline int64_t steady_ticks() {
+  return std::chrono::steady_clock::now().time_since_epoch().count();
+}
 inline void fail() { throw std::runtime_error("a kernel trapped"); }
 
 template <class T>

@@ -134,7 +134,7 @@ class Buffer:
         ids = self._picks_on_host(topk_idx, num_experts)
         in_rank = exact.holders(ids, 0, slots, group.world_size)
         per_host = None
-        if group.hosts > 1:
+        if group.hosts > 1 and group.can_relay:
             in_host = exact.holders(ids, 0, num_experts // group.hosts, group.hosts)
             per_host = on_device(group, in_host.sum(0), np.int32)
         per_slot = np.bincount(ids[ids >= 0], minlength=num_experts)
@@ -284,7 +284,8 @@ class Buffer:
         """bf16 [T, H] -> [L, N * M, H] with a row for each pick, and int32 [L] counts of them.
 
         Other rows are undefined, and the next call but one reuses the memory. Without `by_expert`
-        a token is not copied for each of its picks: the results are [N * M, H] and its picks as local ids, int64 [N * M, K].
+        a token is not copied for each of its picks: the results are [N * M, H] and its picks as
+        local ids, int64 [N * M, K].
         """
         if expertwise_scale is not None:
             raise ValueError("expertwise_scale is not supported: scales are made for each token")
@@ -335,6 +336,8 @@ class Buffer:
         require_picks(topk_idx, topk_weights, handle.tokens, handle.ids.shape[1])
         tokens, top_k = handle.ids.shape
         shape = [tokens * top_k] if handle.counts is None else [len(handle.slots), tokens]
+        if handle.counts is None and x.shape[:1] == [0]:  # from a rank whose slots nothing picks
+            shape = [0]
         require_tensor(x, "x", paddle.bfloat16, [*shape, None])
         rows = x if x.ndim == 2 else x.flatten(0, 1)
         out = ops.new_rows(rows, handle.tokens) if out is None else out

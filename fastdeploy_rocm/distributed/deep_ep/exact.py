@@ -96,7 +96,7 @@ def dispatch(
         ids,
         weights.view(np.int32),
     )
-    relayed = two_stage and 1 < group.hosts < group.world_size
+    relayed = two_stage and group.can_relay and 1 < group.hosts < group.world_size
     first = group.across_hosts if relayed else group
     span = slots * group.world_size // first.world_size
     receive_first = _hop(first, planes, notes, holders(ids, 0, span, first.world_size))

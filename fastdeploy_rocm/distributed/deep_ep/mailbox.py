@@ -83,7 +83,8 @@ class Mailbox:
         return offsets
 
     def _await(self, flags: int) -> None:
-        exchange.await_flags(self._table, self.group.rank, flags, self.group.job.seconds)
+        job = self.group.job
+        exchange.await_flags(self._table, self.group.rank, flags, job.seconds, job.clock)
 
     def post_tokens(
         self,

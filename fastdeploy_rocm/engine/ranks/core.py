@@ -19,10 +19,10 @@ from fastdeploy_rocm.engine.scheduler import Scheduler, Step
 from fastdeploy_rocm.engine.sequence import Sequence
 from fastdeploy_rocm.eplb.balancer import Balancer, saved_start
 from fastdeploy_rocm.eplb.orders import Start
-from fastdeploy_rocm.worker.facts import Facts, Rates
+from fastdeploy_rocm.worker.facts import Facts, Rates, RoleTimes
 
 from .job import RankJob
-from .meeting import RankError
+from .launch import RankError
 from .protocol import Begin, Measure, Measured, PackedChunk, Run, Stepped
 
 # The failure that ends the job: the third in a row in loading, or at one place in a sequence.
@@ -57,9 +57,10 @@ class RankCore:
         self._strikes: Counter[tuple[Sequence, int] | None] = Counter()
         self._experts_read = [0] * config.world_size
         self.balancer: Balancer | None = None
+        self.roles = RoleTimes()
         self.facts = facts = self._start(saved_start(config.eplb))
         if facts.experts:
-            ranks = config.world_size, config.hosts, facts.is_gpu
+            ranks = config.ep_size, facts.is_gpu
             self.balancer = Balancer(config.eplb, facts.experts, config.model, *ranks)
             weakref.finalize(self, self.balancer.save)
         self._step_began = self._step_seconds = 0.0
@@ -68,7 +69,7 @@ class RankCore:
             "max_model_len": facts.max_model_len,
         }
 
-        schedulers = [Scheduler.of(config, facts) for _ in range(config.data_parallel_size)]
+        schedulers = [Scheduler.of(config, facts) for _ in range(config.replicas)]
         self.replicas, size, tp = (
             Replicas(schedulers),
             config.lockstep_size,
@@ -87,7 +88,7 @@ class RankCore:
             if on_failure:
                 on_failure()
 
-        self.job = job = RankJob(self._config, report)
+        self.job = job = RankJob(self._config, self._serving, report)
         self._finalizer = weakref.finalize(self, job.close)
         try:
             return job.load(Begin(self._settings, self._serving, experts)).facts
@@ -165,6 +166,7 @@ class RankCore:
         runs = [Run(chunks if has_tokens else None, move) for chunks in packed]
         self._step_began = time.monotonic()
         team.steps, tp = steps, self._config.tensor_parallel_size
+        runs += [Run([] if has_tokens else None, move)] * len(team.ranks)  # for FFN ranks
         self.job.ask({rank: runs[index // tp] for index, rank in enumerate(team.ranks)})
         if announce:
             announce([entry for step in steps for entry in step])
@@ -179,9 +181,14 @@ class RankCore:
             each.experts_read for each in replies
         ]
         steps, team.steps, done = team.steps or [], None, []
+        seconds, config = time.monotonic() - self._step_began, self._config
+        if config.afd_config and any(steps):
+            busy = [each.busy_seconds for each in replies]
+            self.roles.add(
+                seconds, max(busy[: config.attention_ranks]), max(busy[config.attention_ranks :])
+            )
         if self.balancer:
             # Slow to grow, so that one long prefill does not set the pace for a decode step.
-            seconds = time.monotonic() - self._step_began
             self._step_seconds = min(seconds, 1.1 * self._step_seconds + 0.001)
             self.balancer.hear([each.report for each in replies if each.report])
         firsts = replies[:: self._config.tensor_parallel_size]

@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.engine.messages import Failed
 
-from .launch import HostRanks
-from .meeting import Meeting, RankError
+from .launch import HostRanks, RankError
+from .meeting import Meeting
 from .protocol import BEAT_SECONDS, Beat, Begin, Loaded, Port, Reply, Stop, ToRank
 
 # Importing Paddle keeps a rank from showing life, for this long at the very worst.
@@ -21,10 +22,12 @@ LOADING_SILENCE_SECONDS = 60
 class RankJob:
     """A thread notes what arrives, so a caller that is interrupted while it waits loses nothing."""
 
-    def __init__(self, config: EngineConfig, on_failure: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: EngineConfig, serving: bool, on_failure: Callable[[str], None]
+    ) -> None:
         self._config, self._on_failure = config, on_failure
         self._meeting, self._changed = Meeting(config), threading.Condition()
-        self._ranks = HostRanks(config, 0, self._meeting.address)
+        self._ranks = HostRanks(config, 0, self._meeting.address, serving)
         self.failure: str | None = None
         self.replies: list[Reply | None] = [None] * config.world_size
         self._asked = [0.0] * config.world_size
@@ -58,7 +61,10 @@ class RankJob:
     def name(self, rank: int) -> str:
         config, where = self._config, ""
         if config.ips and config.hosts > 1:
-            where = f" on {config.ips[rank * config.hosts // config.world_size]}"
+            hosts = zip(config.ips, config.ranks_by_host, strict=True)
+            where = next(f" on {address}" for address, ranks in hosts if rank in ranks)
+        if config.afd_config:
+            where += ", attention" if rank < config.attention_ranks else ", ffn"
         return f"rank {rank} (pid {self._meeting.pids[rank]}{where})"
 
     def ask(self, messages: Mapping[int, ToRank]) -> None:
@@ -95,9 +101,12 @@ class RankJob:
     def _listen(self) -> None:
         with selectors.DefaultSelector() as selector, suppress(OSError, ValueError):
             for rank, channel in self._meeting.ranks.items():
-                selector.register(channel.socket, selectors.EVENT_READ, rank)
+                selector.register(channel.socket, selectors.EVENT_READ, partial(self._hear, rank))
+            for host, channel in self._meeting.hosts.items():
+                gone = f"host {(self._config.ips or ())[host]} has left"
+                selector.register(channel.socket, selectors.EVENT_READ, partial(str, gone))
             while not self.failure:
-                faults = [self._hear(key.data) for key, _ in selector.select(1)]
+                faults = [key.data() for key, _ in selector.select(1)]
                 # A death can make other ranks fail, and never the other way round.
                 if found := sorted(
                     filter(None, faults), key=lambda text: not text.endswith("died")

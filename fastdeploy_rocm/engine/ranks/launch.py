@@ -5,19 +5,29 @@ import shutil
 import socket
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
 
+import msgspec
 import psutil
 
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.engine.messages import python_command
+
+from .protocol import Begin
 
 # Unlike Hydra it listens on no port, and each host starts only its own ranks anyway.
 LAUNCHER = "mpiexec.gforker"
 # A host that has gone silent, as when it loses power, is given up within this time.
 SILENT_HOST_SECONDS = 8
 EXIT_SECONDS = 10
+# For the other hosts' commands to be started.
+JOIN_SECONDS = 1800
+
+
+class RankError(ValueError):
+    """The job cannot go on."""
 
 
 def _launcher() -> str:
@@ -42,7 +52,20 @@ def own_host(config: EngineConfig) -> int:
             f"ips must hold exactly one address of this machine, and {', '.join(config.ips)} "
             f"hold{'s' * (config.hosts == 1)} {len(own)}"
         )
-    return own[0] if own else 0
+    host = own[0] if own else 0
+    if config.afd_config and (given := config.afd_config.afd_role):
+        role = "attention" if config.ranks_by_host[host].start < config.attention_ranks else "ffn"
+        if given != role:
+            raise ValueError(
+                f"afd_role is {given}, but this host's place in ips makes it {role}: list the "
+                "attention hosts first"
+            )
+    return host
+
+
+def loads_early(config: EngineConfig) -> bool:
+    """Whether ranks load before the other hosts have come. A saved load is on the first alone."""
+    return config.has_roles and not config.eplb.load_file
 
 
 def keep_alive(connection: socket.socket) -> socket.socket:
@@ -58,7 +81,7 @@ def keep_alive(connection: socket.socket) -> socket.socket:
     return connection
 
 
-def connect(address: str, source: str) -> socket.socket:
+def _connect(address: str, source: str) -> socket.socket:
     """To `host:port` from the address `source`, or, without one, to an abstract Unix socket."""
     if not source:
         connection = socket.socket(socket.AF_UNIX)
@@ -68,6 +91,19 @@ def connect(address: str, source: str) -> socket.socket:
     connection = socket.create_connection((host, int(port)), SILENT_HOST_SECONDS, (source, 0))
     connection.settimeout(None)
     return keep_alive(connection)
+
+
+def reach(address: str, source: str, check: Callable[[], None]) -> socket.socket:
+    """Keeps trying, since the first host may start later. `check` raises to give up."""
+    deadline = time.monotonic() + (JOIN_SECONDS if source else 0)
+    while True:
+        try:
+            return _connect(address, source)
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise RankError(f"the supervisor at {address} cannot be reached: {error}") from None
+        check()
+        time.sleep(0.2)
 
 
 def _transport_defaults(source: str) -> dict[str, str]:
@@ -83,12 +119,13 @@ def _transport_defaults(source: str) -> dict[str, str]:
 
 
 class HostRanks:
-    def __init__(self, config: EngineConfig, host: int, supervisor: str) -> None:
-        count = config.world_size // config.hosts
+    def __init__(self, config: EngineConfig, host: int, supervisor: str, serving: bool) -> None:
+        count = len(config.ranks_by_host[host])
         source = config.ips[host] if config.ips and config.hosts > 1 else ""
-        rank = python_command(
-            "fastdeploy_rocm.engine.ranks.rank", supervisor, source, str(host * count)
-        )
+        begin = Begin(config.model_dump(exclude_unset=True), serving, None)
+        early = msgspec.json.encode(begin).decode() if loads_early(config) else ""
+        first = str(config.ranks_by_host[host].start)
+        rank = python_command("fastdeploy_rocm.engine.ranks.rank", supervisor, source, first, early)
         self.process = subprocess.Popen(
             [_launcher(), "-n", str(count), *rank],
             stdin=subprocess.DEVNULL,
@@ -96,6 +133,10 @@ class HostRanks:
             env=_transport_defaults(source) | dict(os.environ),
             start_new_session=True,  # a terminal's Ctrl-C is for the supervisor alone
         )
+
+    def require_alive(self) -> None:
+        if self.process.poll() is not None:
+            raise RankError("this host's ranks have ended")
 
     def kill(self) -> None:
         """Returns once their memory is free."""

@@ -6,33 +6,28 @@ import secrets
 import socket
 import struct
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import msgspec
 
 from fastdeploy_rocm.config import EngineConfig
-from fastdeploy_rocm.engine.messages import Channel
+from fastdeploy_rocm.engine.messages import Channel, Failed
 from fastdeploy_rocm.version import __version__
 
 from . import protocol
-from .launch import HostRanks, connect, keep_alive, own_host
+from .launch import JOIN_SECONDS, HostRanks, RankError, keep_alive, loads_early, own_host, reach
 from .protocol import Accepted, Hello, Join, Stop
 
-# For the other hosts' commands to be started.
-JOIN_SECONDS = 1800
 GREETING_SECONDS, MAX_GREETING_BYTES = 2, 1 << 20
 
 _log = logging.getLogger("fastdeploy_rocm")
 
 
-class RankError(ValueError):
-    """The job cannot go on."""
-
-
 def _shared_settings(config: EngineConfig) -> dict[str, str]:
-    return {"release": __version__} | {
-        name: str(value) for name, value in config.model_dump().items()
-    }
+    settings = config.model_dump()
+    if config.has_roles:
+        settings["afd_config"]["afd_role"] = "one for each host"
+    return {"release": __version__} | {name: str(value) for name, value in settings.items()}
 
 
 class Meeting:
@@ -65,19 +60,26 @@ class Meeting:
         config, deadline = self._config, time.monotonic() + JOIN_SECONDS
         with self._listener as listener:
             listener.settimeout(0.2)
-            while len(self.ranks) < config.world_size:
+            while len(self.ranks) < config.world_size or len(self.hosts) < config.hosts - 1:
                 with suppress(TimeoutError):
                     self._greet(*listener.accept())
-                missing = min({*range(config.world_size + 1)} - self.ranks.keys())
-                if own_ranks.process.poll() is not None:
-                    raise RankError(f"rank {missing} ended as it started")
-                for host, channel in self.hosts.items():
-                    if channel.is_readable():
-                        raise RankError(
-                            f"host {(config.ips or ())[host]} left before the model was loaded"
-                        )
+                self._check_arrivals()
+                own_ranks.require_alive()
                 if time.monotonic() > deadline:
+                    missing = min({*range(config.world_size + 1)} - self.ranks.keys())
                     raise RankError(f"rank {missing} has not joined in {JOIN_SECONDS} s")
+
+    def _check_arrivals(self) -> None:
+        for host, channel in self.hosts.items():
+            if channel.is_readable():
+                raise RankError(f"host {(self._config.ips or ())[host]} has left")
+        for rank, channel in self.ranks.items():
+            try:
+                while channel.is_readable():
+                    if isinstance(message := channel.receive(), Failed):
+                        raise RankError(f"rank {rank}: {message.message}")
+            except EOFError:
+                raise RankError(f"rank {rank} died as it started") from None
 
     def _is_allowed(self, connection: socket.socket, source: tuple[str, int] | str) -> bool:
         if isinstance(source, tuple):
@@ -100,6 +102,9 @@ class Meeting:
         match greeting:
             case Hello(rank, pid) if 0 <= rank < config.world_size and rank not in self.ranks:
                 self.ranks[rank], self.pids[rank] = channel, pid
+            case Hello(rank, pid):
+                fault = "has joined already" if rank in self.ranks else "is not in the layout"
+                raise RankError(f"process {pid} claims rank {rank}, which {fault}")
             case Join(host, settings) if host in self.hosts:
                 channel.send(Stop("this host has joined already"))
                 connection.close()
@@ -121,36 +126,31 @@ def follows(config: EngineConfig) -> bool:
     return own_host(config) > 0
 
 
-def follow(config: EngineConfig) -> None:
+def follow(config: EngineConfig, serving: bool) -> None:
     """Runs this host's ranks until the first host stops. Raises ValueError if it failed."""
     assert config.ips
     host, first = own_host(config), f"{config.ips[0]}:{config.master_port}"
     _log.warning("Joining %s, which takes the requests", first)
-    deadline = time.monotonic() + JOIN_SECONDS
-    while True:
+    with ExitStack() as stack:
+
+        def start_ranks() -> HostRanks:
+            ranks = HostRanks(config, host, first, serving)
+            stack.callback(ranks.kill)
+            return ranks
+
+        ranks = start_ranks() if loads_early(config) else None
+        connection = reach(first, config.ips[host], ranks.require_alive if ranks else lambda: None)
+        channel = Channel(stack.enter_context(connection), protocol.ToHost)
         try:
-            channel = Channel(connect(first, config.ips[host]), protocol.ToHost)
-            break
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise ValueError(
-                    f"{first} could not be reached in {JOIN_SECONDS} s: {error}"
-                ) from None
-            time.sleep(0.2)
-    ranks = None
-    try:
-        channel.send(Join(host, _shared_settings(config)))
-        if isinstance(message := channel.receive(), Accepted):
-            ranks = HostRanks(config, host, first)
-            while not channel.is_readable(0.2):
-                if ranks.process.poll() is not None and not channel.is_readable(2):
-                    raise ValueError("this host's ranks have ended")
-            message = channel.receive()
-    except EOFError:
-        raise ValueError(f"the connection to the first host, {first}, was lost") from None
-    finally:
-        if ranks:
-            ranks.kill()
-        channel.socket.close()
+            channel.send(Join(host, _shared_settings(config)))
+            if isinstance(message := channel.receive(), Accepted):
+                ranks = ranks or start_ranks()
+                # If they end, the first host says why.
+                while not channel.is_readable(2):
+                    if ranks.process.poll() is not None and not channel.is_readable(2):
+                        ranks.require_alive()
+                message = channel.receive()
+        except EOFError:
+            raise ValueError(f"the connection to the first host, {first}, was lost") from None
     if isinstance(message, Stop) and message.error:
         raise ValueError(message.error)

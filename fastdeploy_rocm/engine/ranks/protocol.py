@@ -116,6 +116,7 @@ class Stepped(Message):
     results: list[ChunkResult]
     experts_read: int
     report: Report | None
+    busy_seconds: float  # of the step, without the waits for other ranks; under AFD
 
 
 class Measured(Message):

@@ -71,7 +71,7 @@ def _serve(arguments: argparse.Namespace) -> int:
     from fastdeploy_rocm.entrypoints.openai.server import serve
 
     if follows(engine):
-        follow(engine)
+        follow(engine, serving=True)
     else:
         serve(engine, config, notify)
     return 0
@@ -83,7 +83,7 @@ def _run_batch(arguments: argparse.Namespace) -> int:
     from fastdeploy_rocm.entrypoints.openai.batch import run_batch
 
     if follows(engine):
-        follow(engine)
+        follow(engine, serving=True)
         return 0
     target: Path = arguments.output_file
     if target.is_dir() or not target.parent.is_dir():

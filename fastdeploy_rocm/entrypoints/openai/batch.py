@@ -73,7 +73,7 @@ def run_batch(
     open_target: Callable[[], BinaryIO],
 ) -> tuple[int, int]:
     """Returns the numbers of lines answered and of those that failed."""
-    files, width = Backend.read_files(engine), 2 * engine.max_num_seqs * engine.data_parallel_size
+    files, width = Backend.read_files(engine), 2 * engine.max_num_seqs * engine.replicas
 
     async def answer_all(backend: Backend) -> tuple[int, int]:
         room, pending = asyncio.Semaphore(width), deque[asyncio.Future[Object]]()

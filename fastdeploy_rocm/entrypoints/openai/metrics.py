@@ -82,10 +82,11 @@ class Metrics:
         self._progress: Progress | None = None
         self._token_gap = 0.0
         self._eplb = Stats()
+        self._busy: Gauge | None = None
 
     def describe(self, config: EngineConfig, blocks: int) -> None:
-        blocks *= config.data_parallel_size
-        self._blocks, self._batch = blocks, config.max_num_seqs * config.data_parallel_size
+        blocks *= config.replicas
+        self._blocks, self._batch = blocks, config.max_num_seqs * config.replicas
         self._progress = Progress([], [], [], 0, 0, blocks)
         names = ("block_size", "enable_prefix_caching", "gpu_memory_utilization")
         labels = {name: str(getattr(config, name)) for name in names} | {
@@ -98,6 +99,9 @@ class Metrics:
             registry=self._registry,
         )
         info.labels(**labels).set(1)
+        if config.afd_config:
+            text = "The share of the latest steps in which a role's busiest rank worked."
+            self._busy = Gauge("fastdeploy:afd_busy_share", text, ["role"], registry=self._registry)
         if config.enable_eplb:
             text = "In the latest step, the mean rank's picks over the busiest rank's."
             gauge = Gauge("fastdeploy:eplb_balancedness", text, registry=self._registry)
@@ -150,6 +154,9 @@ class Metrics:
 
     def render(self) -> bytes:
         if state := self._progress:
+            if self._busy and state.roles:
+                self._busy.labels("attention").set(state.roles.attention_share)
+                self._busy.labels("ffn").set(state.roles.ffn_share)
             token_rate = self._cached / max(1, self._tokens)
             for name, value in {
                 "num_requests_running": state.running,

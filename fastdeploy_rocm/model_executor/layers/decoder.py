@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from paddle import Tensor, nn
 
@@ -14,6 +15,13 @@ from .batch import Batch
 from .config import DecoderConfig
 from .norm import AddRMSNorm
 from .vocabulary import Vocabulary
+
+Delta: TypeAlias = Tensor | Callable[[], Tensor] | None
+"""An FFN's output, or the call that fetches it from other ranks."""
+
+
+def resolved(delta: Delta) -> Tensor | None:
+    return delta() if callable(delta) else delta
 
 
 class DecoderLayer(nn.Layer):
@@ -35,7 +43,7 @@ class DecoderLayer(nn.Layer):
         rotary: Tensor,
         cache: Tensor,
         is_last: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Delta]:
         """Returns the residual, and the FFN's output, which the next norm adds to it."""
         # Of the other tokens, later steps need only the last layer's keys and values.
         outputs, kept = (batch.outputs, layout.of_outputs) if is_last else (None, layout)
@@ -88,16 +96,30 @@ class CausalLM(nn.Layer):
         slots = 256  # a whole number of the groups that the layout stores
         return sum(2 * math.prod(cache.shape) for cache in self.new_caches(slots)) // slots
 
-    def forward(self, batch: Batch, layout: TokenLayout, caches: Sequence[Tensor]) -> Tensor:
-        """The final hidden states of the batch's outputs, bf16 [outputs, H]."""
-        residual = self.embed_tokens.embed(batch.token_ids, layout, self.embedding_scale)
-        rotary = ops.rotary_table(batch.queries.positions, self.frequencies)
-        delta = None
+    def forward(
+        self, stages: Sequence[tuple[Batch, TokenLayout]], caches: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """For each micro-batch, the final hidden states of its outputs, bf16 [outputs, H].
+
+        A layer takes them in turn, so under AFD one is with the FFN ranks while the next attends.
+        """
+        states: list[tuple[Tensor, Delta]] = [
+            (self.embed_tokens.embed(batch.token_ids, layout, self.embedding_scale), None)
+            for batch, layout in stages
+        ]
+        rotaries = [
+            ops.rotary_table(batch.queries.positions, self.frequencies) for batch, _ in stages
+        ]
         for layer, cache in zip(self.layers, caches, strict=True):
-            residual, delta = layer(
-                residual, delta, batch, layout, rotary, cache, cache is caches[-1]
-            )
-        return layout.of_outputs.gather(self.norm(residual, delta).bf16, layout.tp)
+            for index, (stage, rotary) in enumerate(zip(stages, rotaries, strict=True)):
+                residual, delta = states[index]
+                states[index] = layer(
+                    residual, resolved(delta), *stage, rotary, cache, cache is caches[-1]
+                )
+        return [
+            layout.of_outputs.gather(self.norm(residual, resolved(delta)).bf16, layout.tp)
+            for (residual, delta), (_, layout) in zip(states, stages, strict=True)
+        ]
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         """bf16 [rows, H] -> fp32 [rows, vocabulary]."""

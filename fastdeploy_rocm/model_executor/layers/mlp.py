@@ -1,6 +1,6 @@
 """Gated FFNs: the dense one, and the weights of experts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from fastdeploy_rocm.parallel_config import share
 
 from .linear import load_packed
 from .norm import Normed
+from .remote import RemoteFfn
 
 
 class FfnParts(NamedTuple):
@@ -35,6 +36,11 @@ class Ffns:
     """FFNs of one shape. Each rank of the group holds a slice of their width."""
 
     def __init__(self, plan: LoadPlan, ffns: Sequence[FfnParts], group: Group) -> None:
+        self.count = len(ffns) if plan.groups.has_ffns else 0
+        with plan.for_ffn():
+            self._declare(plan, ffns if self.count else ffns[:1], group)
+
+    def _declare(self, plan: LoadPlan, ffns: Sequence[FfnParts], group: Group) -> None:
         hidden, width = ffns[0].down.shape
         own = share(width, group.rank, group.world_size)
         self.whole_size = 3 * hidden * width  # of one
@@ -56,7 +62,15 @@ class GatedMLP(nn.Layer):
     def __init__(self, plan: LoadPlan, parts: FfnParts) -> None:
         super().__init__()
         self.group = plan.groups.dense
-        self.ffn = Ffns(plan, [parts], self.group)
+        self.ffn, self.remote = Ffns(plan, [parts], self.group), None
+        if plan.groups.config.afd_config:
+            self.remote = plan.shared(RemoteFfn, plan.groups, parts.down.shape[0])
 
-    def forward(self, x: Normed, layout: TokenLayout) -> Tensor:
+    def serve(self, nothing: Tensor, layout: TokenLayout) -> Callable[[], Tensor]:
+        assert self.remote
+        return self.remote.start(self.ffn, nothing, layout)
+
+    def forward(self, x: Normed, layout: TokenLayout) -> Tensor | Callable[[], Tensor]:
+        if self.remote:
+            return self.remote.start(self.ffn, x.bf16, layout)
         return layout.reduce(self.ffn.run(layout.gather(x.bf16, self.group)), self.group)

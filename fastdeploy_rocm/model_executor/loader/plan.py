@@ -1,16 +1,19 @@
 """What a model's layers expect of a checkpoint, checked in full before anything is read."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
 from fastdeploy_rocm.distributed import Groups
 from fastdeploy_rocm.eplb.rank_experts import RankExperts
+from fastdeploy_rocm.model_executor import ops
 
 from .stored import Part, StoredPart, StoredTensor, chunks, list_tensors
 
@@ -23,6 +26,7 @@ Load = Callable[[list[StoredPart]], None]
 View = Callable[
     [Mapping[str, StoredTensor], Mapping[str, tuple[int, ...]]], dict[str, StoredTensor]
 ]
+_Shared = TypeVar("_Shared")
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,8 @@ class _Step:
 class LoadPlan:
     def __init__(self, groups: Groups, balanced: RankExperts | None = None) -> None:
         # Which share of the weights the layers take, and where they put it.
-        self.groups, self.device = groups, groups.device
+        self.groups, self._is_own = groups, groups.has_attention
+        self._shared: dict[type, Any] = {}
         self.balanced = balanced
         self.reserved_bytes = 0  # that layers have taken beside their weights
         self.view: View | None = None
@@ -47,6 +52,26 @@ class LoadPlan:
         self._copies: dict[str, str] = {}
         self._ignored: tuple[str, ...] = ()
 
+    @property
+    def device(self) -> ops.Device:
+        """What another role owns is never written, and so takes no memory on the CPU."""
+        return self.groups.device if self._is_own else ops.cpu()
+
+    @contextmanager
+    def for_ffn(self) -> Iterator[None]:
+        """Weights declared meanwhile belong to FFN ranks, and all others to attention ranks."""
+        try:
+            self._is_own = self.groups.has_ffns
+            yield
+        finally:
+            self._is_own = self.groups.has_attention
+
+    def shared(self, kind: type[_Shared], *arguments: Any) -> _Shared:
+        """The one object of that class that the model's layers use."""
+        if kind not in self._shared:
+            self._shared[kind] = kind(*arguments)
+        return self._shared[kind]
+
     def check(self, parts: Iterable[Part]) -> None:
         """These tensors must be there, whether or not this rank reads any of them."""
         self._shapes |= {part.name: part.stored_shape for part in parts}
@@ -54,7 +79,8 @@ class LoadPlan:
     def expect(self, parts: Sequence[Part], load: Load) -> None:
         """`load` will be called, on some thread, with these parts in this order."""
         self.check(parts)
-        self._steps.append(_Step(parts, load))
+        if self._is_own:
+            self._steps.append(_Step(parts, load))
 
     def allow_copy(self, name: str, of: str) -> None:
         """A tied tensor may be stored twice, provided that the two are equal."""

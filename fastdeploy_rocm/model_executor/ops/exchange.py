@@ -51,12 +51,17 @@ def post_picks(
 
 def raise_flags(windows: Tensor, own: int, offset: int) -> None:
     """Adds one to this rank's flag in every mapped window."""
-    run_op("fd_flags", windows, own, offset, 0.0)
+    run_op("fd_flags", windows, None, own, offset, 0.0)
 
 
-def await_flags(windows: Tensor, own: int, offset: int, seconds: float) -> None:
-    """Holds up later ops until every mapped peer has raised its flag as often as this rank."""
-    run_op("fd_flags", windows, own, offset, float(seconds))
+def await_flags(
+    windows: Tensor, own: int, offset: int, seconds: float, clock: Tensor | None = None
+) -> None:
+    """Holds up later ops until every mapped peer has raised its flag as often as this rank.
+
+    `clock` is int64 [2]: the wait is added to the first, and the second is set to the time.
+    """
+    run_op("fd_flags", windows, clock, own, offset, float(seconds))
 
 
 def collect(

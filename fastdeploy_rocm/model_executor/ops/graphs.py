@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from paddle import Tensor
 from paddle.base.core import CUDAGraph as CoreGraph
 from paddle.device.cuda.graphs import CUDAGraph
 
@@ -28,10 +27,10 @@ _replay = checked_control("graphs_replay", ctypes.c_void_p, ctypes.c_size_t)
 class Graph:
     owner: "GraphSet"
     run: Callable[[], None]
-    function: Callable[[], Tensor]
-    output: Tensor
+    function: Callable[[], Any]
+    output: Any
 
-    def replay(self) -> Tensor:
+    def replay(self) -> Any:
         self.run()
         return self.output
 
@@ -40,7 +39,7 @@ class GraphSet(ABC):
     """Graphs that share memory: running one overwrites the outputs of the others."""
 
     @abstractmethod
-    def record(self, function: Callable[[], Tensor]) -> Graph:
+    def record(self, function: Callable[[], Any]) -> Graph:
         """Runs `function`, which may compute only with this package's ops, and records them.
 
         The graph keeps `function` alive, and through it the tensors that it reads. To change an
@@ -71,7 +70,7 @@ class CpuGraphSet(GraphSet):
         self._handle = _create()
         weakref.finalize(self, _destroy, self._handle).atexit = False
 
-    def record(self, function: Callable[[], Tensor]) -> Graph:
+    def record(self, function: Callable[[], Any]) -> Graph:
         steps: list[Callable[[], None]] = []
 
         def resume(*host_calls: Callable[[], None]) -> None:
@@ -100,7 +99,7 @@ class GpuGraphSet(GraphSet):
     def __init__(self, place: Any) -> None:
         self._place, self._pool = place, CoreGraph.gen_new_memory_pool_id()
 
-    def record(self, function: Callable[[], Tensor]) -> Graph:
+    def record(self, function: Callable[[], Any]) -> Graph:
         graph = CUDAGraph(self._place, pool_id=self._pool)
         # Collecting another model would free device memory, which HIP forbids during a capture.
         collecting = gc.isenabled()

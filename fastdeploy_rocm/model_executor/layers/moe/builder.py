@@ -6,11 +6,12 @@ from types import SimpleNamespace
 from fastdeploy_rocm.model_executor.layers.config import MoeSpec
 from fastdeploy_rocm.model_executor.layers.linear import fp32_weight
 from fastdeploy_rocm.model_executor.layers.mlp import FfnParts, Ffns
+from fastdeploy_rocm.model_executor.layers.remote import RemoteFfn
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
 from fastdeploy_rocm.model_executor.loader.stored import Part
 from fastdeploy_rocm.parallel_config import share
 
-from .exchanges import AllToAll, Gathered
+from .exchanges import AllToAll, Disaggregated, Gathered
 from .moe import Exchange, FusedMoE
 
 
@@ -18,10 +19,16 @@ class MoeBuilder:
     def __init__(self, plan: LoadPlan, spec: MoeSpec) -> None:
         self._plan, self._spec, groups = plan, spec, plan.groups
         ep, alone = groups.ep, groups.world.block(1)
-        self._slots = share(spec.experts, ep.rank, ep.world_size)
+        self._slots = share(spec.experts, ep.rank % groups.config.ep_size, groups.config.ep_size)
         self._exchange: Exchange
         # The groups within which a routed expert, and the shared one, are sliced.
-        if groups.config.layer_mode == "all2all":
+        if groups.config.afd_config:
+            shared = plan.shared(RemoteFfn, groups, spec.hidden)
+            self._exchange, self._sliced = (
+                Disaggregated(groups, spec, plan.balanced, shared),
+                (alone, alone),
+            )
+        elif groups.config.layer_mode == "all2all":
             self._exchange, self._sliced = AllToAll(groups, spec, plan.balanced), (alone, alone)
         elif ep.world_size > 1:
             self._exchange, self._sliced = Gathered(ep, self._slots), (alone, ep)
@@ -51,7 +58,9 @@ class MoeBuilder:
             self._exchange,
         )
         if balanced:
-            plan.reserved_bytes += balanced.add_layer(index, layer.experts.weights.tensors())
+            plan.reserved_bytes += balanced.add_layer(
+                index, layer.experts.weights.tensors() if layer.experts.count else []
+            )
             if not balanced.solves:  # the routing op then splits an expert's picks, and counts them
                 eplb_config = SimpleNamespace(redundant_experts_num=balanced.redundant)
                 layer.redundant_table_manger = balanced.tables

@@ -397,7 +397,7 @@ class EPDecoderRunner(EPRunner):
         ranks = ep_size, ep_rank, redundant_experts_num, ep_group, use_internode_ll_two_stage
         super().__init__(*model, num_max_dispatch_tokens_per_rank, *ranks)
 
-    def dispatch(
+    def send(
         self,
         x: Tensor,
         topk_idx: Tensor,
@@ -405,16 +405,27 @@ class EPDecoderRunner(EPRunner):
         expertwise_scale: None = None,
         use_fp8: bool = False,
         quant_group_size: int = 128,
-        meanwhile: Hook = None,
         **options: Any,
-    ) -> tuple[Any, Tensor, Any]:
-        """(recv_x, recv_count, handle). `options` are those of the engine's dispatch."""
+    ) -> tuple[Any, Tensor, Any, Any]:
+        """The first half of `dispatch`: its results, and then the hook that fills them."""
         engine, form = self.ep_engine, (expertwise_scale, use_fp8, quant_group_size)
-        rows, counts, handle, hook = (
+        return (
             engine.low_latency_dispatch_two_stage(x, topk_idx, topk_weights, *form, **options)
             if self.use_internode_ll_two_stage
             else engine.low_latency_dispatch(x, topk_idx, *form, **options)
         )
+
+    def dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        *form: Any,
+        meanwhile: Hook = None,
+        **options: Any,
+    ) -> tuple[Any, Tensor, Any]:
+        """(recv_x, recv_count, handle). The other arguments are those of `send`."""
+        rows, counts, handle, hook = self.send(x, topk_idx, topk_weights, *form, **options)
         _run(meanwhile, hook)
         return rows, counts, handle
 

@@ -1,7 +1,8 @@
-"""The two ways in which a layer's tokens meet its experts."""
+"""The ways in which a layer's tokens meet its experts."""
 
-from typing import Any
+from collections.abc import Callable
 
+import paddle
 from paddle import Tensor
 
 from fastdeploy_rocm.distributed import Group, Groups
@@ -9,9 +10,10 @@ from fastdeploy_rocm.distributed.dp_utils import TokenLayout
 from fastdeploy_rocm.eplb.rank_experts import RankExperts
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.layers.config import MoeSpec
+from fastdeploy_rocm.model_executor.layers.remote import RemoteFfn
 from fastdeploy_rocm.model_executor.ops.exchange import localize
 
-from .ep import EPDecoderRunner, EPPrefillRunner
+from .line import Line
 from .moe import FusedMoE, select_experts
 
 
@@ -44,48 +46,50 @@ class AllToAll:
     """Tokens go to their experts and each pick's row comes back, with one rank's bits."""
 
     def __init__(self, groups: Groups, spec: MoeSpec, balanced: RankExperts | None) -> None:
-        config, group = groups.config, groups.ep
+        config = groups.config
         self._chooser = balanced if balanced and balanced.solves else None
-        self._ranks, self._use_fp8 = group.world_size, config.enable_fp8_dispatch
-        sizes = spec.top_k, spec.hidden, spec.experts, "mixed", config.low_latency_tokens
-        place: dict[str, Any] = {
-            "ep_size": group.world_size,
-            "ep_rank": group.rank,
-            "ep_group": group,
-            "redundant_experts_num": balanced.redundant if balanced else 0,
-        }
-        self.prefill = EPPrefillRunner(*sizes, **place)
-        two_stage = config.use_internode_ll_two_stage
-        self.decoder = EPDecoderRunner(*sizes, **place, use_internode_ll_two_stage=two_stage)
+        slots = (spec.experts + config.redundant_experts(spec.experts)) // config.ep_size
+        sizes = spec.top_k, spec.hidden, slots, config.enable_fp8_dispatch
+        self._lines = [Line(groups, *sizes) for _ in range(config.stages)]
 
-    def __call__(self, layer: FusedMoE, x: Tensor, gate_out: Tensor, layout: TokenLayout) -> Tensor:
-        runner = self.prefill if layout.capacity is None else self.decoder
+    def _route(
+        self, layer: FusedMoE, gate_out: Tensor, layout: TokenLayout
+    ) -> tuple[Tensor, Tensor]:
+        line = self._lines[layout.stage.index]
+        runner = line.prefill if layout.capacity is None else line.decoder
         ids, weights = runner.moe_select(layer, gate_out, layout.live)
         if self._chooser:
             ids = self._chooser.choose(layer.layer_idx, ids, layout.capacity)
-        if layout.capacity is None:
-            return _with_shared(self._prefill(layer, x, ids, weights), layer.run_shared(x))
+        return ids, weights
 
-        shared = []
-        arrived, local_ids, handle = self.decoder.dispatch(
+    def __call__(self, layer: FusedMoE, x: Tensor, gate_out: Tensor, layout: TokenLayout) -> Tensor:
+        shared: list[Tensor | None] = []
+        compute, combine = self._lines[0].send(
+            layer.experts,
             x,
-            ids,
-            weights,
-            use_fp8=self._use_fp8,
+            self._route(layer, gate_out, layout),
+            layout.capacity,
             meanwhile=lambda: shared.append(layer.run_shared(x)),
-            capacity=layout.capacity,
-            by_expert=False,
         )
-        # This rank's own tokens wait for the others', so that each expert is read once.
-        rows = layer.experts.run(self._in_bf16(arrived), local_ids, sparsity=self._ranks)
-        return _with_shared(self.decoder.combine(rows, ids, weights, handle), shared[0])
+        return _with_shared(combine(compute()), shared[0])
 
-    def _prefill(self, layer: FusedMoE, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        values, scales = ops.quantize_fp8(x) if self._use_fp8 else (x, None)
-        arrived, *_, handle, _ = self.prefill.dispatch(values, ids, weights, x_scale_tensor=scales)
-        tokens, experts = handle.pick_tensors()
-        rows = layer.experts.run(ops.take_rows(self._in_bf16(arrived), tokens), experts)
-        return self.prefill.combine(rows, handle, None)[0]
 
-    def _in_bf16(self, rows: Tensor | tuple[Tensor, Tensor]) -> Tensor:
-        return ops.dequantize_fp8(*rows) if self._use_fp8 else rows
+class Disaggregated(AllToAll):
+    """The same where only FFN ranks have experts, the shared ones too. They have no `gate_out`."""
+
+    def __init__(
+        self, groups: Groups, spec: MoeSpec, balanced: RankExperts | None, shared: RemoteFfn
+    ) -> None:
+        super().__init__(groups, spec, balanced)
+        self._shared, kinds = shared, (paddle.int64, paddle.float32)
+        self._no_picks = [groups.device.empty([0, spec.top_k], kind) for kind in kinds]
+
+    def __call__(
+        self, layer: FusedMoE, x: Tensor, gate_out: Tensor | None, layout: TokenLayout
+    ) -> Callable[[], Tensor]:
+        ids, weights = self._no_picks if gate_out is None else self._route(layer, gate_out, layout)
+        routed = self._lines[layout.stage.index].start(layer.experts, x, (ids, weights), layout)
+        if layer.shared_experts is None:
+            return routed
+        shared = self._shared.start(layer.shared_experts, x, layout)
+        return lambda: _with_shared(routed(), shared())

@@ -1,15 +1,18 @@
 """The MoE layer: route, run the chosen experts, and sum their rows in pick order."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
 
 from paddle import Tensor, nn
 
 from fastdeploy_rocm.distributed.dp_utils import TokenLayout
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.layers.config import MoeSpec
-from fastdeploy_rocm.model_executor.layers.mlp import Ffns
 from fastdeploy_rocm.model_executor.layers.norm import Normed
 from fastdeploy_rocm.model_executor.ops import get_moe_scores, gpu
+
+if TYPE_CHECKING:
+    from fastdeploy_rocm.model_executor.layers.mlp import Ffns
 
 __all__ = ["FusedMoE", "get_moe_scores", "select_experts"]
 
@@ -65,11 +68,14 @@ def select_experts(
 
 
 class Exchange(Protocol):
-    """Brings a layer's tokens and experts together: bf16 [T, H] and logits -> bf16 [T, H]."""
+    """Brings a layer's tokens and experts together: bf16 [T, H] and logits -> bf16 [T, H].
+
+    Under AFD the result is a call that gives it, so that other work can come first.
+    """
 
     def __call__(
         self, layer: "FusedMoE", x: Tensor, gate_out: Tensor, layout: TokenLayout
-    ) -> Tensor: ...
+    ) -> Tensor | Callable[[], Tensor]: ...
 
 
 class FusedMoE(nn.Layer):
@@ -83,8 +89,8 @@ class FusedMoE(nn.Layer):
         layer_idx: int,
         gate: Tensor,
         bias: Tensor | None,
-        experts: Ffns,
-        shared_experts: Ffns | None,
+        experts: "Ffns",
+        shared_experts: "Ffns | None",
         exchange: Exchange,
     ) -> None:
         super().__init__()
@@ -102,5 +108,9 @@ class FusedMoE(nn.Layer):
     def run_shared(self, x: Tensor) -> Tensor | None:
         return None if self.shared_experts is None else self.shared_experts.run(x)
 
-    def forward(self, x: Normed, layout: TokenLayout) -> Tensor:
+    def serve(self, nothing: Tensor, layout: TokenLayout) -> Tensor | Callable[[], Tensor]:
+        """On an FFN rank, which has no router."""
+        return self.exchange(self, nothing, None, layout)
+
+    def forward(self, x: Normed, layout: TokenLayout) -> Tensor | Callable[[], Tensor]:
         return self.exchange(self, x.bf16, ops.router_logits(x.fp32, self.gate), layout)

@@ -97,7 +97,7 @@ def test_check_device_reports_every_op_beside_hipblas(tmp_path):
     assert rows[-1] == "Every op agrees with the CPU."
     names = (
         "rounding linear experts embedding norm take router top-k combine rotary attention "
-        "sample adjust logprobs redundant grouped sigmoid replicas"
+        "sample adjust logprobs redundant grouped sigmoid replicas absorb"
     )
     assert {row.split()[0] for row in rows[3:-2]} == set(names.split())
     assert all(float(row.split()[-1]) > 0 for row in rows if row.startswith("linear"))

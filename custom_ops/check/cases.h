@@ -169,47 +169,57 @@ inline void grouped_routing(Trial& t, int tokens, int count, int groups, int kep
   }
 }
 
-// Sequences of `length`, 1 and 19 tokens, in scattered blocks of a cache full of NaN.
+// Sequences of `length`, 1 and 19 tokens, in scattered blocks.
+struct Sequences {
+  std::vector<int32_t> positions, slots, starts{0}, table_starts{0}, table;
+  int64_t tokens, blocks, groups;
+
+  Sequences(Trial& t, int length, int block_size)
+      : table(ceil_div(length, block_size) + 1 + ceil_div(19, block_size)) {
+    std::iota(table.begin(), table.end(), 0);
+    std::shuffle(table.begin(), table.end(), t.random);
+    for (int size : {length, 1, 19}) {
+      for (int p = 0; p < size; ++p) {
+        positions.push_back(p);
+        slots.push_back(table[table_starts.back() + p / block_size] * block_size + p % block_size);
+      }
+      starts.push_back(positions.size());
+      table_starts.push_back(table_starts.back() + ceil_div(size, block_size));
+    }
+    tokens = positions.size(), blocks = table.size(),
+    groups = ceil_div(blocks * block_size, kPanel);
+  }
+};
+
+// In a cache full of NaN.
 inline void attention(Trial& t, int length, int kv_heads, int sharing, int dim, int block_size) {
   const int heads = kv_heads * sharing, width = heads * dim,
             qkv_width = (heads + 2 * kv_heads) * dim;
-  std::vector<int32_t> positions, slots, starts{0}, table_starts{0};
-  std::vector<int32_t> table(ceil_div(length, block_size) + 1 + ceil_div(19, block_size));
-  std::iota(table.begin(), table.end(), 0);
-  std::shuffle(table.begin(), table.end(), t.random);
-  for (int size : {length, 1, 19}) {
-    for (int p = 0; p < size; ++p) {
-      positions.push_back(p);
-      slots.push_back(table[table_starts.back() + p / block_size] * block_size + p % block_size);
-    }
-    starts.push_back(positions.size());
-    table_starts.push_back(table_starts.back() + ceil_div(size, block_size));
-  }
-  const int64_t tokens = positions.size(), blocks = table.size(),
-                groups = ceil_div(blocks * block_size, kPanel);
+  const Sequences s(t, length, block_size);
+  const int64_t tokens = s.tokens, groups = s.groups;
   const int padded = cached_head_size(dim, t.device.depth == kGpuDepth);
   const std::vector<Bf16> empty(groups * kv_heads * 2 * kPanel * padded, dim < padded ? 0 : 0xffff);
   const KvCache cache{t.put(empty), groups, kv_heads, dim};
   float* angles = t.blank<float>(tokens * dim);
   Bf16* queries = t.blank<Bf16>(tokens * width);
   t.run(&Kernels::rotary_table,
-        {t.put(positions), t.put(t.normal<float>(dim / 2)), angles, tokens, dim / 2});
+        {t.put(s.positions), t.put(t.normal<float>(dim / 2)), angles, tokens, dim / 2});
   // Shapes with shared KV heads check the norms, and the others their absence.
   const float* norms = heads > kv_heads ? t.put(t.normal<float>(2 * dim)) : nullptr;
-  t.run(&Kernels::rotary_cache, {t.put(t.normal<float>(tokens * qkv_width)), angles, t.put(slots),
+  t.run(&Kernels::rotary_cache, {t.put(t.normal<float>(tokens * qkv_width)), angles, t.put(s.slots),
                                  queries, cache, tokens, heads, norms, 0.01f});
   t.output("angles", angles, tokens * dim, 0, 1e-6);
   t.output("queries", queries, tokens * width, kBf16Step, 1e-5);
 
   const auto attend = [&](int first, const std::vector<int32_t>& bounds) {
     Bf16* out = t.blank<Bf16>(bounds.back() * width);
-    t.run(&Kernels::attention,
-          {queries + first * width, t.put(positions) + first, t.put(bounds), t.put(table_starts),
-           t.put(table), out, cache, bounds.back(), heads, static_cast<int64_t>(bounds.size()) - 1,
-           blocks, block_size, 2 / std::sqrt(1.0f * dim)});
+    t.run(&Kernels::attention, {queries + first * width, t.put(s.positions) + first, t.put(bounds),
+                                t.put(s.table_starts), t.put(s.table), out, cache, bounds.back(),
+                                heads, static_cast<int64_t>(bounds.size()) - 1, s.blocks,
+                                block_size, 2 / std::sqrt(1.0f * dim)});
     return out;
   };
-  const Bf16* all = attend(0, starts);
+  const Bf16* all = attend(0, s.starts);
   t.output("attended", all, tokens * width, kBf16Step, 0.015);
   for (int count : {1, 7, 120 / heads}) {
     for (int first : {length - count, length / 2}) {

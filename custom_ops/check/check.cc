@@ -6,6 +6,8 @@
 #include "cases.h"
 #include "exchange_cases.h"
 
+#include "latent.h"
+
 namespace fd::portable {
 extern const Kernels table;
 }
@@ -116,6 +118,13 @@ int check_kernels(const Device& device, bool with_large) {
   check("fp8 rows", fp8_rows, 3, 72, 128);
   check("fp8 rows", fp8_rows, 2, 700, 128);
 
+  check("latent", latent, 1, 1, 8, 8, 16);
+  check("latent", latent, 40, 3, 136, 40, 1);
+  check("latent", latent, 3, 37, 72, 16, 24);
+  check("latent", latent, 1060, 1, 512, 64, 7);
+  check("heads", heads, 3, 5, 20, 512);
+  check("heads", heads, 70, 3, 130, 24);
+
   check("sampling", sampling, 4, 1, 1);
   check("sampling", sampling, 24, 261, 0);
   check("sampling", sampling, 24, 5003, 20);
@@ -133,6 +142,9 @@ int check_kernels(const Device& device, bool with_large) {
     check("routing", routing, 500, 7168, 256, 8);
     check("grouped routing", grouped_routing, 4097, 256, 8, 4, 8, 4);
     check("attention", attention, 3000, 8, 4, 128, 64);
+    check("latent", latent, 3000, 16, 512, 64, 64);
+    check("latent", latent, 600, 128, 512, 64, 16);
+    check("heads", heads, 300, 128, 512, 128);
     check("sampling", sampling, 32, 129280, 20);
   }
   std::printf("%d of %d cases agree with the CPU\n", check.cases - check.failures, check.cases);

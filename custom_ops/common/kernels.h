@@ -145,6 +145,7 @@ struct RotaryTableArgs {
   const float* frequencies;  // [half]
   float* table;              // [tokens, 2, half]: cosines, then sines
   int64_t tokens, half;
+  float scale = 1;  // of the pairs that turn, which are those with a frequency
 };
 
 // One layer's cache is [groups][kv_heads][keys, values][16 slots * cached_head_size]. Slot s lies
@@ -261,6 +262,11 @@ struct JoinColumnsArgs;
 struct QuantizeArgs;
 struct DequantizeArgs;
 
+// In latent.h.
+struct LatentCacheArgs;
+struct LatentAttentionArgs;
+struct HeadLinearArgs;
+
 // Where GPU kernels are queued. CPU kernels ignore it, and have finished when they return.
 struct Queue {
   void* stream = nullptr;
@@ -287,6 +293,9 @@ using Kernel = void (*)(const Args&, const Queue&);
   X(RotaryTableArgs, rotary_table) \
   X(RotaryCacheArgs, rotary_cache) \
   X(AttentionArgs, attention) \
+  X(LatentCacheArgs, latent_cache) \
+  X(LatentAttentionArgs, latent_attention) \
+  X(HeadLinearArgs, head_linear) \
   X(SampleArgs, sample) \
   X(AdjustArgs, adjust) \
   X(LogprobsArgs, logprobs) \

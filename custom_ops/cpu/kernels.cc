@@ -4,6 +4,7 @@
 #include "exchange.h"
 #include "experts.h"
 #include "fp8.h"
+#include "latent.h"
 #include "probes.h"
 #include "routing.h"
 #include "rows.h"

@@ -34,8 +34,9 @@ inline void rotary_table(const RotaryTableArgs& a) {
     for (int64_t i = 0; i < a.half; ++i) {
       // Rounded to fp32, as the angle was in training.
       const float angle = static_cast<float>(a.positions[token]) * a.frequencies[i];
-      row[i] = std::cos(angle);
-      row[a.half + i] = std::sin(angle);
+      const float scale = a.frequencies[i] == 0 ? 1 : a.scale;
+      row[i] = std::cos(angle) * scale;
+      row[a.half + i] = std::sin(angle) * scale;
     }
   });
 }

@@ -199,6 +199,21 @@ FD_INLINE Words zip(Words a, Words b, std::integer_sequence<int, Lane...>) {
 #endif
 }
 
+// Writes 8 pairs, each a value of `a` and then one of `b`.
+FD_INLINE void interleave(const Bf16* a, const Bf16* b, Bf16* pairs) {
+  using Eight = uint16_t __attribute__((vector_size(16)));
+  const Eight x = load_as<Eight>(a), y = load_as<Eight>(b);
+#if defined(__clang__)
+  const Eight both[2] = {__builtin_shufflevector(x, y, 0, 8, 1, 9, 2, 10, 3, 11),
+                         __builtin_shufflevector(x, y, 4, 12, 5, 13, 6, 14, 7, 15)};
+#else
+  const Eight both[2] = {__builtin_shuffle(x, y, Eight{0, 8, 1, 9, 2, 10, 3, 11}),
+                         __builtin_shuffle(x, y, Eight{4, 12, 5, 13, 6, 14, 7, 15})};
+#endif
+  std::memcpy(pairs, &both[0], sizeof(Eight));
+  std::memcpy(pairs + 8, &both[1], sizeof(Eight));
+}
+
 // Reads 4 pairs from each of kLanes rows, and returns pair i of all the rows in pairs[i].
 FD_INLINE void load_transposed(const Bf16* source, int64_t stride, Words (&pairs)[4]) {
   // Row 4 q + i goes into quarter q of m[i]. Shuffles within quarters then do the rest.

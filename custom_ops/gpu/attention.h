@@ -11,24 +11,58 @@
 
 namespace fd::gpu {
 
+// For each compute unit. The waves make several rounds, since contexts differ in length.
+constexpr int64_t kPartialBytes = 512 << 10, kSplitWaves = 32;
+
 struct AttentionPlan : AttentionArgs {
+  int width;                  // of a row's values, in whole pieces
   int parts = 1, spread = 1;  // the second is the number of waves that share a unit's parts
   // If parts > 1: [rows][parts][part_size()], and the number that each row uses.
   float* partials = nullptr;
   int* used = nullptr;
 
   // The values, then the maximum and the total.
-  constexpr int part_size() const { return cache_row_size(cache) + 4; }
+  constexpr int part_size() const { return width + 4; }
   constexpr int sharing() const {
     return static_cast<int>(heads) / static_cast<int>(cache.kv_heads);
   }
 
-  // A sequence's first unit. This leaves gaps, and needs no pass over the sequences.
-  constexpr int first_unit(int sequence, int first_token) const {
-    return first_token * sharing() / kTileRows + sequence;
+  // A sequence's first unit of `height` rows. This leaves gaps, and needs no pass over the
+  // sequences.
+  constexpr int first_unit(int sequence, int first_token, int height) const {
+    return first_token * sharing() / height + sequence;
   }
 
-  constexpr int units() const { return first_unit(sequences, tokens); }
+  constexpr int units(int height = kTileRows) const {
+    return first_unit(sequences, tokens, height);
+  }
+
+  // Shares a unit's parts among up to `most_spread` workers, if the memory for them allows.
+  void split(int64_t most_spread, const Queue& queue) {
+    const int64_t rows = tokens * heads, part_bytes = rows * part_size() * sizeof(float);
+    const int64_t most_parts = least(ceil_div(table_size * block_size, kPartition),
+                                     kPartialBytes * queue.compute_units / part_bytes);
+    if (least(most_parts, most_spread) <= 1) return;
+    parts = most_parts, spread = least(most_parts, most_spread);
+    partials = scratch<float>(parts * rows * part_size(), queue);
+    used = scratch<int>(rows, queue);
+  }
+
+  // A unit's first row, and the end of its sequence's.
+  struct UnitRows {
+    int sequence, first, end;
+  };
+
+  FD_DEVICE UnitRows rows_of(int unit, int height) const {
+    int low = 0;
+    for (int high = sequences; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (first_unit(middle, query_starts[middle], height) <= unit ? low : high) = middle;
+    }
+    const int begin = query_starts[low];
+    return {low, begin * sharing() + (unit - first_unit(low, begin, height)) * height,
+            least<int>(query_starts[low + 1], tokens) * sharing()};
+  }
 
   FD_DEVICE float* partial(int64_t row, int part) const {
     return partials + (row * parts + part) * part_size();
@@ -39,6 +73,28 @@ struct AttentionPlan : AttentionArgs {
     FD_UNROLL
     for (float& value : values.at) value *= scale;
     store(out + row * cache.head_dim + dim, values, cache.head_dim - dim);
+  }
+
+  template <int kPieces>
+  FD_DEVICE void finish(const Attended<kPieces>& merged, int i, int row, int first_dim, int part,
+                        int count) const {
+    const int column = first_column(lane_index());
+    FD_UNROLL
+    for (int n = 0; n < kPieces * kLaneColumns; ++n) {
+      const int p = n / kLaneColumns, c = n % kLaneColumns,
+                dim = first_dim + p * kPiece + 4 * (column + c);
+      Floats<4> values;
+      FD_UNROLL
+      for (int e = 0; e < 4; ++e) values.at[e] = merged.values[p][e].at[i][c];
+      if (partials) {
+        *reinterpret_cast<Floats<4>*>(partial(row, part) + dim) = values;
+      } else {
+        write(row, dim, values, merged.total[i]);
+      }
+    }
+    if (!partials || first_dim + column > 0) return;
+    *reinterpret_cast<Floats<2>*>(partial(row, part) + width) = {merged.top[i], merged.total[i]};
+    if (part == 0) used[row] = count;
   }
 };
 
@@ -53,26 +109,16 @@ struct Attention : AttentionPlan {
     Attended<kPieces> merged[kMergesInShared ? kThreads : 1];
   };
 
-  FD_DEVICE int sequence_of(int unit) const {
-    int low = 0;
-    for (int high = sequences; high - low > 1;) {
-      const int middle = (low + high) / 2;
-      (first_unit(middle, query_starts[middle]) <= unit ? low : high) = middle;
-    }
-    return low;
-  }
-
   FD_DEVICE void operator()(Shared& shared) const {
     const int kv_heads = cache.kv_heads, rest = block_index() / kv_heads;
     // Late queries have the most keys, and go first.
     const int index = units() - 1 - (rest / spread * kWaves + wave_index());
     if (index < 0) return;
-    const int sequence = sequence_of(index), begin = query_starts[sequence];
-    const int first_row = begin * sharing() + (index - first_unit(sequence, begin)) * kTileRows;
-    const int end_row = least<int>(query_starts[sequence + 1], tokens) * sharing();
-    if (first_row < 0 || first_row >= end_row) return;
+    const UnitRows rows = rows_of(index, kTileRows);
+    if (rows.first < 0 || rows.first >= rows.end) return;
 
-    const AttentionUnit<kDims> unit(*this, sequence, first_row, end_row, block_index() % kv_heads);
+    const AttentionUnit<kDims> unit(*this, rows.sequence, rows.first, rows.end,
+                                    block_index() % kv_heads);
     const int partitions = (unit.context + kPartition - 1) / kPartition;
     const int extra = most(0, partitions - parts), count = most(1, partitions - extra);
     FD_ROLLED
@@ -92,27 +138,6 @@ struct Attention : AttentionPlan {
       }
     }
   }
-
-  FD_DEVICE void finish(const Attended<kPieces>& merged, int i, int row, int first_dim, int part,
-                        int count) const {
-    const int column = first_column(lane_index());
-    FD_UNROLL
-    for (int n = 0; n < kPieces * kLaneColumns; ++n) {
-      const int p = n / kLaneColumns, c = n % kLaneColumns,
-                dim = first_dim + p * kPiece + 4 * (column + c);
-      Floats<4> values;
-      FD_UNROLL
-      for (int e = 0; e < 4; ++e) values.at[e] = merged.values[p][e].at[i][c];
-      if (partials) {
-        *reinterpret_cast<Floats<4>*>(partial(row, part) + dim) = values;
-      } else {
-        write(row, dim, values, merged.total[i]);
-      }
-    }
-    if (!partials || first_dim + column > 0) return;
-    *reinterpret_cast<Floats<2>*>(partial(row, part) + kDims) = {merged.top[i], merged.total[i]};
-    if (part == 0) used[row] = count;
-  }
 };
 
 // A thread takes four dimensions of a row.
@@ -120,7 +145,7 @@ struct MergeParts : AttentionPlan {
   static constexpr int kThreads = 64;
   using Shared = NoShared;
 
-  constexpr int threads_per_row() const { return cache_row_size(cache) / 4; }
+  constexpr int threads_per_row() const { return width / 4; }
 
   FD_DEVICE void operator()(Shared&) const {
     const int thread = grid_thread(), row = thread / threads_per_row(),
@@ -132,8 +157,7 @@ struct MergeParts : AttentionPlan {
     FD_UNROLL_BY(8)
     for (int part = 0; part < count; ++part) {
       const auto later = *reinterpret_cast<const Floats<4>*>(partial(row, part) + dim);
-      const auto softmax =
-          *reinterpret_cast<const Floats<2>*>(partial(row, part) + cache_row_size(cache));
+      const auto softmax = *reinterpret_cast<const Floats<2>*>(partial(row, part) + width);
       const Rescale rescale(top, softmax.at[0]);
       top = rescale.top;
       total = rescale(total, softmax.at[1]);
@@ -144,8 +168,20 @@ struct MergeParts : AttentionPlan {
   }
 };
 
-// For each compute unit. The waves make several rounds, since contexts differ in length.
-constexpr int64_t kPartialBytes = 512 << 10, kSplitWaves = 32;
+inline void merge_parts(const AttentionPlan& plan, const Queue& queue) {
+  const MergeParts merge{plan};
+  if (plan.partials) launch_each(merge, plan.tokens * plan.heads * merge.threads_per_row(), queue);
+}
+
+// Throws if there are queries that no kernel could serve.
+inline bool has_queries(const AttentionArgs& a) {
+  require_indexable(a.cache);
+  const int64_t rows = a.tokens * a.heads;
+  if (rows == 0) return false;
+  if (rows > 1 << 30 || a.sequences == 0 || a.cache.groups == 0 || a.block_size > 1 << 30)
+    throw std::invalid_argument("attention: the queries do not fit the sequences or the cache");
+  return true;
+}
 
 template <int kDims>
 void launch_attention(const AttentionPlan& plan, const Queue& queue) {
@@ -158,22 +194,9 @@ void launch_attention(const AttentionPlan& plan, const Queue& queue) {
 }
 
 inline void attention(const AttentionArgs& a, const Queue& queue) {
-  require_indexable(a.cache);
-  const int64_t rows = a.tokens * a.heads;
-  if (rows == 0) return;
-  if (rows > 1 << 30 || a.sequences == 0 || a.cache.groups == 0 || a.block_size > 1 << 30)
-    throw std::invalid_argument("attention: the queries do not fit the sequences or the cache");
-  AttentionPlan plan{a};
-  const int64_t waves = plan.units() * a.cache.kv_heads,
-                part_bytes = rows * plan.part_size() * sizeof(float);
-  const int64_t parts = least(ceil_div(a.table_size * a.block_size, kPartition),
-                              kPartialBytes * queue.compute_units / part_bytes);
-  const int64_t spread = least(parts, kSplitWaves * queue.compute_units / waves);
-  if (spread > 1) {
-    plan.parts = parts, plan.spread = spread;
-    plan.partials = scratch<float>(parts * rows * plan.part_size(), queue);
-    plan.used = scratch<int>(rows, queue);
-  }
+  if (!has_queries(a)) return;
+  AttentionPlan plan{a, cache_row_size(a.cache)};
+  plan.split(kSplitWaves * queue.compute_units / (plan.units() * a.cache.kv_heads), queue);
   if (cache_row_size(a.cache) == 64) {
     launch_attention<64>(plan, queue);
   } else if (cache_row_size(a.cache) == 128) {
@@ -181,8 +204,7 @@ inline void attention(const AttentionArgs& a, const Queue& queue) {
   } else {
     launch_attention<256>(plan, queue);
   }
-  const MergeParts merge{plan};
-  if (plan.partials) launch_each(merge, rows * merge.threads_per_row(), queue);
+  merge_parts(plan, queue);
 }
 
 }  // namespace fd::gpu

@@ -86,7 +86,7 @@ void launch_tiled(Product& p, const Queue& queue) {
 // `height` is from band_height, and is that of p.bands if there are any.
 inline void launch_product(Product p, int height, const Queue& queue) {
   if (p.rows == 0) return;
-  if (!p.bands) p.band_count = ceil_div(p.rows, height);
+  if (!p.bands) p.band_count = p.heads * ceil_div(p.rows / p.heads, height);
   p.aligned = is_aligned(p);
   split_k(p);
   const int64_t waves = int64_t{p.band_count} * p.panels * p.segments,

@@ -5,6 +5,8 @@
 #include "exchange.h"
 #include "experts.h"
 #include "fp8.h"
+#include "latent.h"
+#include "latent_attention.h"
 #include "probes.h"
 #include "routing.h"
 #include "rows.h"

@@ -32,13 +32,25 @@ struct RotaryTable : RotaryTableArgs {
     if (token >= tokens) return;
     // Rounded to fp32, as the angle was in training.
     const float angle = static_cast<float>(positions[token]) * frequencies[i];
-    table[token * 2 * half + i] = cosf(angle);
-    table[token * 2 * half + half + i] = sinf(angle);
+    const float length = frequencies[i] == 0 ? 1 : scale;
+    table[token * 2 * half + i] = cosf(angle) * length;
+    table[token * 2 * half + half + i] = sinf(angle) * length;
   }
 };
 
 inline void rotary_table(const RotaryTableArgs& a, const Queue& queue) {
   launch_each(RotaryTable{a}, a.tokens * a.half, queue);
+}
+
+template <int kRun>
+FD_DEVICE void rotate(Floats<kRun>& x, Floats<kRun>& y, const Floats<kRun>& cos,
+                      const Floats<kRun>& sin) {
+  FD_UNROLL
+  for (int j = 0; j < kRun; ++j) {
+    const float turned = x.at[j] * cos.at[j] - y.at[j] * sin.at[j];
+    y.at[j] = y.at[j] * cos.at[j] + x.at[j] * sin.at[j];
+    x.at[j] = turned;
+  }
 }
 
 // A thread takes a run from each half of a head. A token whose slot is -1 is not stored.
@@ -99,12 +111,7 @@ struct RotaryCache : RotaryCacheArgs {
           y.at[j] = y.at[j] * scale * of_y.at[j];
         }
       }
-      FD_UNROLL
-      for (int j = 0; j < kRun; ++j) {
-        const float turned = x.at[j] * cos.at[j] - y.at[j] * sin.at[j];
-        y.at[j] = y.at[j] * cos.at[j] + x.at[j] * sin.at[j];
-        x.at[j] = turned;
-      }
+      rotate(x, y, cos, sin);
     }
     Bf16* to = queries + (token * heads + head) * dim;
     if (head >= heads) {

@@ -95,6 +95,7 @@ struct Product {
   const Band* bands = nullptr;
   const int* picks = nullptr;
   int band_count = 0, picks_per_input = 1;
+  int heads = 1;  // without bands, row i meets matrix i % heads
 
   bool aligned = false;  // every vector of both operands is whole and on a 16-byte boundary
   int segments = 0, segment_tiles = 0;
@@ -105,13 +106,16 @@ struct Product {
 
   // What a workgroup computes, if each takes `height` rows.
   FD_DEVICE Band band(int index, int height) const {
-    return bands ? bands[index] : Band{0, index * height, least(height, rows - index * height)};
+    if (bands) return bands[index];
+    if (heads == 1) return {0, index * height, least(height, rows - index * height)};
+    const int first = index / heads * height;
+    return {index % heads, first, least(height, rows / heads - first)};
   }
 
   // Rows past the band's last repeat it.
   FD_DEVICE int output_row(const Band& band, int i) const {
     const int row = band.first + least(i, band.count - 1);
-    return picks ? picks[row] : row;
+    return picks ? picks[row] : row * heads + band.matrix;
   }
 
   FD_DEVICE const Bf16* input(const Band& band, Place place) const {

@@ -1,5 +1,5 @@
 // The KV cache, the rotary embedding and paged attention.
-#include "op.h"
+#include "attention.h"
 
 namespace fd {
 namespace {
@@ -26,13 +26,13 @@ Tensors new_kv_cache(const Tensor& like, int64_t slots, int64_t kv_heads, int64_
                                         kPanel * cached_head_size(head_dim, op.gpu())})};
 }
 
-Tensors rotary_table(const Tensor& positions, const Tensor& frequencies) {
+Tensors rotary_table(const Tensor& positions, const Tensor& frequencies, float scale) {
   const Op op(positions);
   const int64_t tokens = size(positions, 0), half = size(frequencies, 0);
   const auto table = op.output<float>({tokens, 2 * half});
   op.launch(&Kernels::rotary_table,
             {op.data<int32_t>(positions, "positions", {tokens}),
-             op.data<float>(frequencies, "frequencies", {half}), table.data, tokens, half});
+             op.data<float>(frequencies, "frequencies", {half}), table.data, tokens, half, scale});
   return {table.tensor};
 }
 
@@ -56,17 +56,11 @@ Tensors attention(const Tensor& queries, const Tensor& cache, const Tensor& posi
                   int64_t block_size, float scale) {
   const Op op(queries);
   const int64_t tokens = size(queries, 0), heads = size(queries, 1), head_dim = size(queries, 2);
-  const int64_t bounds = size(query_starts, 0), table_size = size(block_ids, 0);
-  require(bounds > 0 && block_size > 0 && scale > 0,
-          "attention needs sequence starts, a block size and a positive scale");
+  const KvCache kv = checked_cache(op, cache, heads, head_dim);
   const auto out = op.output<Bf16>({tokens, heads * head_dim});
-  op.launch(&Kernels::attention, {op.data<Bf16>(queries, "queries", {tokens, heads, head_dim}),
-                                  op.data<int32_t>(positions, "positions", {tokens}),
-                                  op.data<int32_t>(query_starts, "query_starts", {bounds}),
-                                  op.data<int32_t>(table_starts, "table_starts", {bounds}),
-                                  op.data<int32_t>(block_ids, "block_ids", {table_size}), out.data,
-                                  checked_cache(op, cache, heads, head_dim), tokens, heads,
-                                  bounds - 1, table_size, block_size, scale});
+  op.launch(&Kernels::attention,
+            attention_args(op, queries, kv, positions, query_starts, table_starts, block_ids,
+                           block_size, scale, out.data));
   return {out.tensor};
 }
 
@@ -81,6 +75,7 @@ PD_BUILD_OP(fd_new_kv_cache)
 
 PD_BUILD_OP(fd_rotary_table)
     .Inputs({"positions", "frequencies"})
+    .Attrs({"scale: float"})
     .Outputs({"table"})
     .SetKernelFn(PD_KERNEL(fd::rotary_table));
 

@@ -37,6 +37,21 @@ def test_a_graph_that_misses_an_upload_is_noticed(monkeypatch):
     assert not graphs_read_fresh_inputs(gpu)
 
 
+@pytest.mark.parametrize("outside", [-1, 1 << 30])
+def test_latent_attention_touches_no_memory_for_an_index_out_of_range(outside):
+    cache, ones = ops.new_latent_cache(16, 8, 8), tensor(np.ones((1, 16)))
+    norm, table = (tensor(np.ones(8)), 0.0), tensor(np.ones((1, 8)))
+    queries = ops.latent_cache(ones, ones, *norm, table, ints([outside]), cache, 1)
+    assert not array(cache).any()
+    for layout in [
+        ([outside], [0, 1], [0, 1], [0]),
+        ([0], [0, 1], [0, 0], [0]),
+        ([3], [0, 1], [0, outside], [0]),
+        ([0], [0, 1], [0, 1], [outside]),
+    ]:
+        assert not array(ops.latent_attention(*queries, cache, *map(ints, layout), 16, 1.0)).any()
+
+
 def test_ops_follow_paddles_stream():
     x, weight = bf16(normal(rng, 2, 600)), bf16(normal(rng, 30, 600))
     expected, stream = array(ops.skinny_gemm(x, weight)), paddle.device.Stream()

@@ -8,6 +8,7 @@ from .balance import choose_replicas, count_picks
 from .device import Device, Gpu, cpu, current_device, device_of, find_gpu, open_device
 from .fp8 import dequantize_fp8, quantize_fp8
 from .graphs import Graph, GraphSet, on_host
+from .latent import head_linear, latent_attention, latent_cache, new_latent_cache
 from .library import isa, num_threads, set_isa, set_num_threads, supported_isas
 from .linear import PackedWeight, embedding, linear, pack_weight, skinny_gemm
 from .moe import PackedExperts, expert_ffn, moe_combine
@@ -47,13 +48,17 @@ __all__ = [
     "find_gpu",
     "get_moe_scores",
     "group_limited_topk",
+    "head_linear",
     "isa",
     "join_columns",
+    "latent_attention",
+    "latent_cache",
     "linear",
     "moe_combine",
     "moe_redundant_topk_select",
     "moe_topk_select",
     "new_kv_cache",
+    "new_latent_cache",
     "new_rows",
     "noaux_tc",
     "noaux_tc_redundant",

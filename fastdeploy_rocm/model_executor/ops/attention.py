@@ -13,9 +13,12 @@ def new_kv_cache(slots: int, kv_heads: int, head_dim: int, device: Device | None
     ]
 
 
-def rotary_table(positions: Tensor, frequencies: Tensor) -> Tensor:
-    """int32 [T] and fp32 [D / 2] -> fp32 [T, D]: cosines, then sines."""
-    return run_op("fd_rotary_table", positions, frequencies)[0]
+def rotary_table(positions: Tensor, frequencies: Tensor, scale: float = 1.0) -> Tensor:
+    """int32 [T] and fp32 [D / 2] -> fp32 [T, D]: cosines, then sines.
+
+    Those with a frequency other than 0 are multiplied by `scale`.
+    """
+    return run_op("fd_rotary_table", positions, frequencies, scale)[0]
 
 
 def rotary_cache(

@@ -15,6 +15,7 @@ from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.ops import Device
 
 from .balance import choosing_replicas
+from .latent import latent_cases
 
 Call = Callable[[], Sequence[Tensor]]
 
@@ -41,6 +42,7 @@ class Sizes:
     top_k: int
     attention: tuple[tuple[int, int, int], ...]  # heads, KV heads, head size
     context: int
+    latent_heads: int = 0
 
 
 SIZES = {
@@ -54,7 +56,8 @@ SIZES = {
         held=32,
         top_k=8,
         attention=(),
-        context=0,
+        context=4096,
+        latent_heads=128,
     ),
     "llama-3-8b": Sizes(
         rows=(1, 16, 2048),
@@ -79,6 +82,7 @@ SIZES = {
         top_k=2,
         attention=((2, 1, 64), (1, 1, 128), (1, 1, 256)),
         context=272,
+        latent_heads=2,
     ),
 }
 
@@ -319,6 +323,8 @@ def cases(s: Sizes) -> Iterator[Case]:
         yield from _row_ops(tokens, s)
         for heads, kv_heads, dim in s.attention:
             yield from _attention(tokens, heads, kv_heads, dim, s.context)
+        if s.latent_heads:
+            yield from (Case(*each) for each in latent_cases(tokens, s.latent_heads, s.context))
         if tokens <= 16:
             yield _product(tokens, *max(s.matrices, key=math.prod), packed=False)
             yield _product(tokens, s.vocab, s.hidden)

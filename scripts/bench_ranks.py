@@ -35,7 +35,9 @@ def busy_shares(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> s
         for output in llm.generate(prompts, params, stream=True)
         if output.prompt_index == len(prompts) - 1
     ]
-    steps, attention, ffn = (getattr(marks[-1], n) - getattr(marks[0], n) for n in ("steps", "attention", "ffn"))
+    steps, attention, ffn = (
+        getattr(marks[-1], n) - getattr(marks[0], n) for n in ("steps", "attention", "ffn")
+    )
     return (
         f"in decode attention is {attention / steps:.0%} busy and FFN {ffn / steps:.0%}: a step "
         f"takes {steps / max(attention, ffn):.2f} times the busier role's own time"

@@ -133,6 +133,49 @@ def make_tiny(key: str, config: Any, dtype: Any, shard_size: str) -> None:
     )
 
 
+def make_tiny_deepseek() -> None:
+    # Contexts of 128 tokens, stretched, and factors that change both the table and the softmax.
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
+    common = {"intermediate_size": 43, "moe_intermediate_size": 11, "first_k_dense_replace": 1}
+    # Its heads and experts can be shared out among up to 8 ranks.
+    v3 = transformers.DeepseekV3Config(
+        **TINY_SHAPE | common | {"num_hidden_layers": 3},
+        num_attention_heads=8,
+        num_key_value_heads=8,
+        q_lora_rank=20,
+        kv_lora_rank=24,
+        qk_nope_head_dim=8,
+        qk_rope_head_dim=16,
+        v_head_dim=12,
+        attention_bias=True,
+        n_routed_experts=16,
+        num_experts_per_tok=4,
+        n_group=4,
+        topk_group=2,
+        routed_scaling_factor=1.5,
+        rope_parameters=yarn | {"rope_theta": 1e3, "mscale": 1.0, "mscale_all_dim": 0.6},
+    )
+    make_tiny("tiny_deepseek_v3", v3, torch.bfloat16, "1GB")
+    v2 = transformers.DeepseekV2Config(
+        **TINY_SHAPE | common,
+        num_attention_heads=2,
+        q_lora_rank=None,
+        kv_lora_rank=72,
+        qk_nope_head_dim=24,
+        qk_rope_head_dim=8,
+        v_head_dim=20,
+        rms_norm_eps=0.05,
+        n_routed_experts=12,
+        num_experts_per_tok=3,
+        topk_method="group_limited_greedy",
+        n_group=4,
+        topk_group=2,
+        routed_scaling_factor=2.0,
+        rope_parameters=yarn | {"rope_theta": 1e2, "beta_fast": 1.5, "beta_slow": 0.1},
+    )
+    make_tiny("tiny_deepseek_v2", v2, torch.bfloat16, "1GB")
+
+
 def make_tiny_models() -> None:
     granite = transformers.GraniteMoeConfig(
         **TINY_SHAPE,
@@ -194,6 +237,7 @@ if __name__ == "__main__":
     wanted = sys.argv[1:] or ["tiny", "real"]
     if "tiny" in wanted:
         make_tiny_models()
+        make_tiny_deepseek()
     if "real" in wanted:
         for key, name in REAL_MODELS.items():
             make_real(key, name)

@@ -34,7 +34,9 @@ class Windows:
             fault = error
         if (failed := group.gather_arrays(fault is not None)).any():
             self.close()
-            raise fault or OSError(f"rank {group.ranks[int(failed.argmax())]} cannot share its memory")
+            raise fault or OSError(
+                f"rank {group.ranks[int(failed.argmax())]} cannot share its memory"
+            )
 
     def close(self) -> None:
         """Also by all together, since peers must let go of memory before its owner does."""

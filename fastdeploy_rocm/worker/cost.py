@@ -4,6 +4,7 @@ from math import prod
 
 from fastdeploy_rocm.model_executor.layers.decoder import CausalLM
 from fastdeploy_rocm.model_executor.layers.linear import Linear
+from fastdeploy_rocm.model_executor.layers.mla import Absorbed
 from fastdeploy_rocm.model_executor.layers.mlp import GatedMLP
 from fastdeploy_rocm.model_executor.layers.moe.moe import FusedMoE
 
@@ -13,7 +14,7 @@ from .facts import ModelCost
 def cost_of(model: CausalLM) -> ModelCost:
     dense = expert = picks = 0
     for layer in model.layers.sublayers():
-        if isinstance(layer, Linear):
+        if isinstance(layer, Linear | Absorbed):
             dense += layer.whole_size
         elif isinstance(layer, GatedMLP):
             dense += layer.ffn.whole_size

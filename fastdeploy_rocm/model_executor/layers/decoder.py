@@ -13,9 +13,11 @@ from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
 from .attention import Attention
 from .batch import Batch
 from .config import DecoderConfig
+from .mla import LatentAttention
 from .norm import AddRMSNorm
 from .vocabulary import Vocabulary
 
+AnyAttention = Attention | LatentAttention
 Delta: TypeAlias = Tensor | Callable[[], Tensor] | None
 """An FFN's output, or the call that fetches it from other ranks."""
 
@@ -26,7 +28,7 @@ def resolved(delta: Delta) -> Tensor | None:
 
 class DecoderLayer(nn.Layer):
     def __init__(
-        self, name: str, norm: Callable[[str], AddRMSNorm], attention: Attention, ffn: nn.Layer
+        self, name: str, norm: Callable[[str], AddRMSNorm], attention: AnyAttention, ffn: nn.Layer
     ) -> None:
         super().__init__()
         self.input_layernorm = norm(f"{name}.input_layernorm")
@@ -63,7 +65,7 @@ class CausalLM(nn.Layer):
         self,
         plan: LoadPlan,
         config: DecoderConfig,
-        blocks: Callable[[int, str], tuple[Attention, nn.Layer]],
+        blocks: Callable[[int, str], tuple[AnyAttention, nn.Layer]],
         embedding_scale: float = 1.0,
         residual_scale: float = 1.0,
         logits_scale: float = 1.0,
@@ -78,6 +80,7 @@ class CausalLM(nn.Layer):
         self.embed_tokens = Vocabulary(plan, "model.embed_tokens", vocab, hidden)
         frequencies = config.rope_parameters.frequencies(config.head_size)
         self.frequencies = plan.device.fetch(ops.share_array(frequencies))
+        self.rotary_scale = config.rope_parameters.table_factor
         names = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
         self.layers = nn.LayerList(
             [DecoderLayer(name, norm, *blocks(index, name)) for index, name in enumerate(names)]
@@ -108,7 +111,8 @@ class CausalLM(nn.Layer):
             for batch, layout in stages
         ]
         rotaries = [
-            ops.rotary_table(batch.queries.positions, self.frequencies) for batch, _ in stages
+            ops.rotary_table(batch.queries.positions, self.frequencies, self.rotary_scale)
+            for batch, _ in stages
         ]
         for layer, cache in zip(self.layers, caches, strict=True):
             for index, (stage, rotary) in enumerate(zip(stages, rotaries, strict=True)):

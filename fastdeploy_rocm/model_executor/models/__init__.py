@@ -10,6 +10,7 @@ from fastdeploy_rocm.model_executor.layers.config import DecoderConfig
 from fastdeploy_rocm.model_executor.layers.decoder import CausalLM
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
 
+from .deepseek import DeepseekForCausalLM, DeepseekV2Config, DeepseekV3Config
 from .ernie4_5 import ErnieConfig, ErnieForCausalLM, ErnieMoeConfig
 from .glm4_moe import Glm4MoeConfig, Glm4MoeForCausalLM
 from .granite_moe import GraniteMoeConfig, GraniteMoeForCausalLM
@@ -18,6 +19,8 @@ from .mixtral import MixtralConfig, MixtralForCausalLM
 from .qwen3 import Qwen3Config, Qwen3ForCausalLM, Qwen3MoeConfig
 
 FAMILIES: dict[str, tuple[type[DecoderConfig], Callable[[LoadPlan, Any], CausalLM]]] = {
+    "DeepseekV2ForCausalLM": (DeepseekV2Config, DeepseekForCausalLM),
+    "DeepseekV3ForCausalLM": (DeepseekV3Config, DeepseekForCausalLM),
     "Ernie4_5ForCausalLM": (ErnieConfig, ErnieForCausalLM),
     "Ernie4_5_ForCausalLM": (ErnieConfig, ErnieForCausalLM),
     "Ernie4_5_MoeForCausalLM": (ErnieMoeConfig, ErnieForCausalLM),

@@ -1,6 +1,5 @@
 """Two hosts on this machine: network namespaces joined by a pair of virtual cables."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -12,16 +11,15 @@ ADDRESSES = "10.77.0.1", "10.77.0.2"
 # MPICH's default transport would see that the hosts share memory, and bypass the link.
 OVER_THE_LINK = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
 
+# Only the first host gets past LLM().
+GENERATE = """
+import json, sys
+from ranks.jobs import together
+from fastdeploy_rocm import LLM
 
-class Host:
-    def __init__(self, name):
-        self.name, self.prefix = name, ("ip", "netns", "exec", name)
-
-    def bytes_sent(self):
-        shown = subprocess.check_output(
-            ["ip", "-n", self.name, "-j", "-s", "link", "show", "link0"]
-        )
-        return json.loads(shown)[0]["stats64"]["tx"]["bytes"]
+llm = LLM(sys.argv[1], **json.loads(sys.argv[2]))
+print(together(llm))
+"""
 
 
 @contextmanager
@@ -42,7 +40,7 @@ def two_hosts():
             commands += [f"-n {name} link set {link} up" for link in ("lo", "link0")]
         for command in commands:
             subprocess.run(["ip", *command.split()], check=True)
-        yield [Host(name) for name in names]
+        yield names
     finally:
         for name in names:
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)

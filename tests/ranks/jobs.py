@@ -17,6 +17,7 @@ MPIEXEC = Path(sys.executable).with_name("mpiexec.gforker")
 # MPICH then takes the ranks of this machine for those of two.
 TWO_HOSTS = {"MPIR_CVAR_NUM_CLIQUES": "2", "MPIR_CVAR_CLIQUES_BY_BLOCK": "1"}
 EP = {"enable_expert_parallel": True}
+EPLB = {**EP, "enable_eplb": True}
 
 
 def on_ranks(size, *words, **variables):
@@ -35,6 +36,24 @@ def call_on_ranks(size, body, **variables):
 
 def layout(tp=1, dp=1, **more):
     return {"tensor_parallel_size": tp, "data_parallel_size": dp, "num_threads": 1} | more
+
+
+def keep_moving(llm):
+    """Starts a round for a new random load whenever the last has ended."""
+    balancer, rng = llm.core.balancer, np.random.default_rng(0)
+    work, shape = balancer.work, balancer.window.total().shape
+
+    def restless():
+        if not balancer.is_busy:
+            balancer.begin_round(rng.pareto(1, shape))
+        work()
+
+    balancer.work = restless
+
+
+def afd(attention, ffn, stages, **more):
+    sizes = {"num_attention_ranks": attention, "num_ffn_ranks": ffn, "num_afd_stages": stages}
+    return {"afd_config": sizes | more, "num_threads": 1}
 
 
 def requests(count=9, longest=150):

@@ -14,25 +14,21 @@ from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.eplb.load_file import LoadFile
 
 from . import mover_cases
-from .jobs import EP, call_on_ranks, in_ranks, layout, ranks_under, run_on_rocm, together
+from .jobs import (
+    EP,
+    EPLB,
+    call_on_ranks,
+    in_ranks,
+    keep_moving,
+    layout,
+    ranks_under,
+    run_on_rocm,
+    together,
+)
 
-EPLB = {**EP, "enable_eplb": True}
 SMALL = {"max_num_batched_tokens": 40, "num_max_dispatch_tokens_per_rank": 4}
 ADMIN = {"redundant_expert_api_user": "ops", "redundant_expert_api_password": "sécret"}
 LOGIN = {"user": "ops", "passwd": "sécret"}
-
-
-def keep_moving(llm):
-    """Starts a round for a new random load whenever the last has ended."""
-    balancer, rng = llm.core.balancer, np.random.default_rng(0)
-    work, shape = balancer.work, balancer.window.total().shape
-
-    def restless():
-        if not balancer.is_busy:
-            balancer.begin_round(rng.pareto(1, shape))
-        work()
-
-    balancer.work = restless
 
 
 @pytest.fixture(scope="module")
@@ -222,7 +218,6 @@ def test_e6_a_redundancy_that_does_not_divide_is_refused_with_the_nearest(tiny):
 ON_ROCM = """
 import sys
 from ranks.jobs import *
-from ranks.test_eplb import EPLB, keep_moving
 from fastdeploy_rocm import LLM
 
 common = {"device": "rocm", "max_num_seqs": 2, "max_num_batched_tokens": 16, "block_size": 16}

@@ -1,28 +1,15 @@
 """The same command on two hosts."""
 
 import json
-import os
-import subprocess
 import sys
-from contextlib import ExitStack
 
 import pytest
 from server.running import MODULE
 
 from fastdeploy_rocm import LLM
 
-from .hosts import ADDRESSES, OVER_THE_LINK, two_hosts
+from .hosts import ADDRESSES, GENERATE
 from .jobs import EP, in_ranks, layout, ranks_under, together
-
-# Only the first host gets past LLM().
-GENERATE = """
-import json, sys
-from ranks.jobs import together
-from fastdeploy_rocm import LLM
-
-llm = LLM(sys.argv[1], **json.loads(sys.argv[2]))
-print(together(llm))
-"""
 
 # Every token picks both experts of the other host, and so both of its ranks.
 COUNT_BYTES = """
@@ -54,27 +41,6 @@ def count(self):
 load = ModelRunner._load
 ModelRunner._load = lambda self, *arguments: (count(self), load(self, *arguments))
 """
-
-
-@pytest.fixture
-def start():
-    """Starts a command on the host with that index."""
-    with two_hosts() as hosts, ExitStack() as stack:
-
-        def on(index, *command, path=None):
-            variables = OVER_THE_LINK | {"PYTHONPATH": path or os.pathsep.join(sys.path)}
-            process = subprocess.Popen(
-                [*hosts[index].prefix, *map(str, command)],
-                env=os.environ | variables,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            return process
-
-        yield on
 
 
 def test_two_stage_sends_a_token_once_to_each_host_and_keeps_the_bits(tiny, start, tmp_path):

@@ -7,8 +7,7 @@ from tiny import DATA
 
 from fastdeploy_rocm import LLM
 
-from .jobs import EP, layout, together
-from .test_eplb import EPLB
+from .jobs import EP, EPLB, afd, layout, together
 
 pytestmark = pytest.mark.real_model
 
@@ -35,3 +34,9 @@ def test_four_ranks_give_them_while_they_rebalance_in_every_step(one_rank):
         for _ in range(2):
             assert together(llm, **SIZES) == one_rank[0]
         assert llm.eplb_stats.moved_experts > 0
+
+
+def test_two_attention_ranks_hold_little_and_give_them_with_one_ffn_rank(one_rank):
+    with LLM(MODEL, **afd(2, 1, 2), **SMALL) as llm:
+        assert together(llm, **SIZES) == one_rank[0]
+        assert llm.core.facts.weight_bytes < 0.15 * one_rank[1]

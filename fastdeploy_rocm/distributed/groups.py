@@ -70,7 +70,7 @@ class Groups:
         from .mpi import MpiChannel
 
         world, job, ips = self.world, self.world.job, self.config.ips
-        job.channel = MpiChannel(comm, job.seconds)
+        job.channel = MpiChannel(comm, job.seconds, self.device.synchronize)
         for what, text in self._unchecked.items():
             self.require_agreement(what, text)
         job.shares_memory = _can_share_memory(world)

@@ -25,8 +25,9 @@ EAGER_SECONDS, NAP_SECONDS = 0.005, 0.00005
 
 
 class MpiChannel:
-    def __init__(self, comm: MPI.Intracomm, seconds: float) -> None:
-        self.comm, self.seconds = comm, seconds
+    def __init__(self, comm: MPI.Intracomm, seconds: float, flush: Callable[[], None]) -> None:
+        """`flush` has the device run what is queued, which a peer may be waiting for."""
+        self.comm, self.seconds, self._flush = comm, seconds, flush
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self._exchanges = [0] * self.size
         self.seconds_waited = 0.0
@@ -38,7 +39,9 @@ class MpiChannel:
     def _wait(self, is_done: Callable[[], bool], peer: int) -> None:
         start, waited = time.monotonic(), 0.0
         while not is_done():
-            waited = time.monotonic() - start
+            before, waited = waited, time.monotonic() - start
+            if before < EAGER_SECONDS <= waited:
+                self._flush()
             if waited > self.seconds:
                 raise TimeoutError(f"rank {self.rank} waited {self.seconds:g} s for rank {peer}")
             os.sched_yield() if waited < EAGER_SECONDS else time.sleep(NAP_SECONDS)

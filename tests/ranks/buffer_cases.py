@@ -240,7 +240,7 @@ def check_dp_utils(groups):
 
 def everything():
     np.seterr(all="ignore")  # rows that are undefined may hold anything
-    groups = distributed.init(step_timeout=30)
+    groups = distributed.init(step_timeout=10)
     group, expected = groups.ep, os.environ["EXPECTED"]
     assert f"{group.device.is_gpu} {group.hosts} {group.job.shares_memory}" == expected
     buffer = Buffer(group)

@@ -19,7 +19,7 @@ from fastdeploy_rocm.model_executor.ops.fp8 import GROUP
 from . import exact
 from .checks import planes_of, require_picks, require_tensor, slots_per_rank
 from .config import Config, EventOverlap
-from .exact import Planes, Route, on_device, on_host
+from .exact import Planes, Route, on_device
 from .low_latency import Delivery, Hook, LowLatency
 from .mailbox import plane_offsets
 
@@ -115,7 +115,7 @@ class Buffer:
 
     def _picks_on_host(self, topk_idx: Tensor, num_experts: int) -> exact.Array:
         require_picks(topk_idx, None, None)
-        ids = on_host(self.group, topk_idx)
+        ids = ops.to_array(topk_idx)
         if ids.size and not -1 <= ids.min() <= ids.max() < num_experts:
             raise ValueError(f"topk_idx must lie between -1 and {num_experts - 1}")
         return ids
@@ -233,7 +233,7 @@ class Buffer:
         if topk_weights is None:
             return combined, None, DONE
         require_tensor(topk_weights, "topk_weights", paddle.float32, list(handle.ids.shape))
-        summed = exact.combine_weights(handle, on_host(group, topk_weights))
+        summed = exact.combine_weights(handle, ops.to_array(topk_weights))
         return combined, on_device(group, summed, np.float32), DONE
 
     def _low_latency_dispatch(

@@ -23,12 +23,6 @@ def on_device(group: Group, values: Array, dtype: type[np.generic]) -> Tensor:
     return group.device.fetch(ops.share_array(np.array(values, dtype, order="C")))
 
 
-def on_host(group: Group, tensor: Tensor) -> Array:
-    # Also for no rows: peers may need this rank's queued work before they can answer the host.
-    group.device.synchronize()
-    return ops.to_array(tensor)
-
-
 def holders(ids: Array, first: int, slots: int, peers: int) -> Array:
     """bool [T, peers]: whether the token picks one of the peer's slots, which start at `first`."""
     wanted = np.zeros((len(ids), peers + 1), bool)

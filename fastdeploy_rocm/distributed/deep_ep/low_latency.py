@@ -117,7 +117,7 @@ class LowLatency:
     def _send_exactly(
         self, delivery: Delivery, planes: Planes, ids: Tensor, hosts_sent: Tensor | None
     ) -> Hook:
-        group, picks, slots = self._group, exact.on_host(self._group, ids), len(delivery.slots)
+        group, picks, slots = self._group, ops.to_array(ids), len(delivery.slots)
         if hosts_sent is not None and len(picks):
             host_slots = slots * group.within_host.world_size
             ops.upload(hosts_sent, exact.holders(picks, 0, host_slots, group.hosts))
@@ -137,7 +137,7 @@ class LowLatency:
         group, by_expert = self._group, delivery.places is not None
         marks = delivery.ids if delivery.places is None else delivery.places
         if route := delivery.route:
-            picks = exact.on_host(group, marks).ravel()[route.picks] if by_expert else route.picks
+            picks = ops.to_array(marks).ravel()[route.picks] if by_expert else route.picks
             finish = exact.combine_picks(
                 route, ops.take_rows(rows, exact.on_device(group, picks, np.int32))
             )

@@ -49,7 +49,6 @@ class Vocabulary(nn.Layer):
         group = self.group
         while group.world_size > 1 and max(asked := group.gather_arrays(_FINISHED).tolist()) >= 0:
             self._round(group.device.empty([0, self.weight.k], paddle.bfloat16), asked, scale)
-            group.device.synchronize()
 
     def _round(self, hidden: Tensor, asked: list[int], scale: float) -> Tensor:
         group, counts = self.group, [max(0, count) for count in asked]

@@ -47,7 +47,8 @@ class _Meter:
             return done
         chunks = [chunk for _, chunk, _ in done]
         self._name = "prefill" if any(c.is_prefill for c in chunks) else "decode"
-        tokens, sampled = sum(c.end - c.start for c in chunks), sum(c.samples for c in chunks)
+        tokens = sum(c.end - c.start for c in chunks)
+        sampled = sum(result.token_id is not None for *_, result in done)
         before, self._experts = self._experts, self._core.experts_read()
         work = self._core.facts.cost.step(tokens, sampled, self._experts - before)
         for name in (self._name, "total"):

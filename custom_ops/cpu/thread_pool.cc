@@ -47,11 +47,12 @@ class alignas(128) Share {
   void assign(Range range) { range_.store(range, std::memory_order_release); }
 
   // Each returns an empty range if no task is left.
+  // The first takes several while many are left, as each exchange stalls the loads of a short task.
   Range take_first() {
     Range all = range_.load(std::memory_order_relaxed);
     while (all.begin < all.end) {
-      if (range_.compare_exchange_weak(all, {all.begin + 1, all.end}))
-        return {all.begin, all.begin + 1};
+      const uint32_t end = all.begin + 1 + (all.end - all.begin - 1) / 4;
+      if (range_.compare_exchange_weak(all, {end, all.end})) return {all.begin, end};
     }
     return {};
   }
@@ -124,8 +125,9 @@ class Pool {
 
   int64_t drain(Share& share) {
     int64_t finished = 0;
-    for (Range task; task = share.take_first(), task.begin < task.end; ++finished)
-      run_task(task.begin);
+    for (Range run; run = share.take_first(), run.begin < run.end;) {
+      for (uint32_t task = run.begin; task < run.end; ++task, ++finished) run_task(task);
+    }
     return finished;
   }
 

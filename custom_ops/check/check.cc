@@ -3,14 +3,9 @@
 #include <cstdlib>
 
 #include "balance.h"
-#include "cases.h"
+#include "coded_cases.h"
 #include "exchange_cases.h"
-
 #include "latent.h"
-
-namespace fd::portable {
-extern const Kernels table;
-}
 
 namespace fd::check {
 namespace {
@@ -88,6 +83,13 @@ int check_kernels(const Device& device, bool with_large) {
   check("experts", experts, 300, 3, 2, 72, 270);
   for (int tokens : {2, 17, 130}) check("experts", experts, tokens, 0, 1, 296, 40);
 
+  for (int format : {1, 2, 3}) {
+    check("coded linear", coded_linear, format, 3, 7, 5, 0);
+    check("coded linear", coded_linear, format, 18, 21, 301, 32);
+    check("coded linear", coded_linear, format, 66, 70, 616, 96);
+    check("coded experts", coded_experts, format, 30, 3, 264, 51);
+  }
+
   for (int hidden : {1, 77, 1024, 8203}) {
     for (int adds : {0, 1}) check("rows", rows, 3, hidden, adds);
   }
@@ -136,6 +138,7 @@ int check_kernels(const Device& device, bool with_large) {
   check("balance", balance, 40, 4, 256, 32, 9);
 
   if (with_large) {
+    for (int format : {1, 2, 3}) check("coded experts", coded_experts, format, 300, 8, 1024, 512);
     check("linear", linear, 300, 2112, 7168, 0, 1);
     check("linear", linear, 2000, 7168, 1024, 0, 0);
     check("experts", experts, 700, 32, 8, 1024, 512);

@@ -24,11 +24,28 @@ constexpr int cached_head_size(int64_t head_dim, bool on_gpu) {
   return !on_gpu ? round_up(head_dim, kPanel) : head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : 256;
 }
 
+enum class Format { kBf16, kInt8, kInt4, kFp8 };
+
+// How a packed weight is held. In the coded formats (coding.h) an output has a scale for each
+// `group` values of k, a power of two. The first group is `phase` values short, as in a slice that
+// starts within a checkpoint's block. Pointers to packed weights are Bf16* in every format.
+struct Coding {
+  Format format = Format::kBf16;
+  int group = 0, phase = 0;
+
+  constexpr bool coded() const { return format != Format::kBf16; }
+  constexpr int group_of(int k) const { return (k + phase) >> __builtin_ctz(group); }
+};
+
 // Source rows [16 i, 16 i + 16) become panel `first_panel + i * panel_step` of one matrix.
 struct PackArgs {
   const Bf16* source;
   Bf16* packed;  // [matrices, n, k]
   int64_t rows, k, stride, n, matrix, first_panel, panel_step;
+  // The CPU rounds bf16 rows to integers, and takes FP8 as dense bytes with their `scales`. A GPU's
+  // source for a coded format is the [rows, k] matrix that the CPU packed.
+  Coding coding = {};
+  const float* scales = nullptr;  // [rows, groups]
 };
 
 struct LinearArgs {
@@ -39,6 +56,7 @@ struct LinearArgs {
   int64_t m, n, k, x_stride, weight_stride;
   float scale;
   bool fp32_bias, fp32_out;
+  Coding coding = {};
 };
 
 struct EmbeddingArgs {
@@ -49,6 +67,7 @@ struct EmbeddingArgs {
   float scale;
   // If not negative, the table is the part from this id on, and other ids give zeros.
   int64_t first_id = -1;
+  Coding coding = {};
 
   constexpr int64_t row_of(int64_t token) const {
     return ids[token] - (first_id < 0 ? 0 : first_id);
@@ -120,6 +139,7 @@ struct ExpertFfnArgs {
   // If positive, about one pick in this many has an expert here, and the others' rows stay
   // unwritten.
   int64_t sparsity = 0;
+  Coding gate_up_coding = {}, down_coding = {};
 };
 
 struct CombineArgs {

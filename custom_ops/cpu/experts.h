@@ -1,6 +1,7 @@
 // The grouped expert FFN, and the weighted sum of its rows.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "gemm.h"
@@ -46,8 +47,8 @@ struct PicksByExpert {
 // pick, and output(i, column, sums) receives kBlock of its results.
 template <class Input, class Output>
 void multiply_grouped(const PicksByExpert& sorted, const Bf16* weights, int64_t outputs, int64_t k,
-                      const Input& input, const Output& output) {
-  const PackedLayout layout(outputs, k);
+                      Coding coding, const Input& input, const Output& output) {
+  const PackedLayout layout(outputs, k, coding);
   const int64_t blocks = layout.blocks, tasks = sorted.bands.size() * blocks;
   const auto block_of = [&](int64_t task) {
     return weights + sorted.bands[task / blocks].expert * layout.matrix +
@@ -59,7 +60,7 @@ void multiply_grouped(const PicksByExpert& sorted, const Bf16* weights, int64_t 
     for (int r = 0; r < band.count; ++r) rows[r] = input(band.first + r);
     alignas(64) float sums[kTaskRows * kBlock];
     multiply_block(rows, band.count, k, block_of(task), layout.stream, sums,
-                   block_of(std::min(task + 1, tasks - 1)));
+                   block_of(std::min(task + 1, tasks - 1)), coding);
     for (int r = 0; r < band.count; ++r)
       output(band.first + r, task % blocks * kBlock, sums + r * kBlock);
   });
@@ -70,10 +71,11 @@ FD_INLINE Floats silu(Floats x) { return x / (1.0f + exp(-maximum(x, splat(-88.0
 inline void expert_ffn(const ExpertFfnArgs& a) {
   const PicksByExpert sorted(a);
   if (a.ids) __atomic_fetch_add(a.experts_read, sorted.experts, __ATOMIC_RELAXED);
-  const Activations x(a.x, a.tokens, a.hidden, a.hidden), inner(sorted.picks.size(), a.width);
+  const Activations x(a.x, a.tokens, a.hidden, a.hidden, a.gate_up_coding),
+      inner(sorted.picks.size(), a.width);
 
   multiply_grouped(
-      sorted, a.gate_up, 2 * round_up(a.width, kPanel), a.hidden,
+      sorted, a.gate_up, 2 * round_up(a.width, kPanel), a.hidden, a.gate_up_coding,
       [&](int64_t i) { return x.row(sorted.picks[i] / a.top_k); },
       [&](int64_t i, int64_t column, const float* sums) {
         for (int j = 0; j < kBlock / 2; j += kLanes) {
@@ -83,8 +85,12 @@ inline void expert_ffn(const ExpertFfnArgs& a) {
         }
       });
 
+  std::optional<Activations> coded;
+  if (a.down_coding.coded())
+    coded.emplace(inner.row(0), sorted.picks.size(), a.width, inner.stride(), a.down_coding);
   multiply_grouped(
-      sorted, a.down, a.hidden, a.width, [&](int64_t i) { return inner.row(i); },
+      sorted, a.down, a.hidden, a.width, a.down_coding,
+      [&](int64_t i) { return (coded ? *coded : inner).row(i); },
       [&](int64_t i, int64_t column, const float* sums) {
         Bf16* out = a.out + sorted.picks[i] * a.hidden + column;
         for_vectors(std::min<int64_t>(kBlock, a.hidden - column),

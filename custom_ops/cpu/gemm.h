@@ -2,8 +2,8 @@
 #pragma once
 
 #include "buffers.h"
+#include "panels.h"
 #include "thread_pool.h"
-#include "tile.h"
 
 namespace fd::FD_ISA {
 
@@ -14,18 +14,18 @@ constexpr int kChunk = 512;
 
 constexpr int64_t panel_size(int64_t k) { return ceil_div(k, 2) * kLine; }
 
-// Where things lie in packed [n, k] matrices, in elements.
+// Where things lie in packed [n, k] matrices, in units of two bytes.
 struct PackedLayout {
   int64_t blocks, panel, stream, matrix;
 
-  PackedLayout(int64_t n, int64_t k)
+  PackedLayout(int64_t n, int64_t k, Coding coding = {})
       : blocks(ceil_div(n, kBlock)),
-        panel(panel_size(k)),
+        panel(coding.coded() ? CodedLayout(coding, k).panel_bytes(false) / 2 : panel_size(k)),
         stream(blocks * panel),
         matrix(kStreams * stream) {}
 
   int64_t panel_offset(int64_t index) const {
-    return index % kStreams * stream + index / kStreams * panel;
+    return cpu_panel_order(index, blocks * kBlock) * panel;
   }
 };
 
@@ -34,59 +34,59 @@ constexpr int64_t band_rows(int64_t rows) {
   return round_up(ceil_div(rows, ceil_div(rows, kTaskRows)), kTileRows);
 }
 
-// Writes `k` columns of up to 16 rows as one panel.
-inline void pack_panel(const Bf16* source, int64_t stride, int64_t rows, int64_t k, Bf16* panel) {
-  for (int first = 0; first < kPanel; first += kLanes) {
-    int64_t done = 0;
-    for (; first + kLanes <= rows && done + 8 <= k; done += 8) {
-      // The next rows, a quarter of them for each quarter of a line.
-      FD_UNROLL
-      for (int i = 0; i < kLanes / 4; ++i) {
-        __builtin_prefetch(source + (first + kLanes + 4 * i + done / 8 % 4) * stride + done);
-      }
-      Words pairs[4];
-      load_transposed(source + first * stride + done, stride, pairs);
-      FD_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        std::memcpy(panel + (done / 2 + i) * kLine + 2 * first, &pairs[i], sizeof(Words));
-      }
-    }
-    for (int row = first; row < first + kLanes; ++row) {
-      for (int64_t i = done; i < round_up(k, 2); ++i) {
-        panel[i / 2 * kLine + 2 * row + i % 2] = row < rows && i < k ? source[row * stride + i] : 0;
-      }
-    }
-  }
-}
-
 // On the calling thread alone, so that a loader's threads can each read and pack their own tensors.
 inline void pack(const PackArgs& a) {
-  const PackedLayout layout(a.n, a.k);
+  const PackedLayout layout(a.n, a.k, a.coding);
   for (int64_t i = 0; i * kPanel < a.rows; ++i) {
     Bf16* panel =
         a.packed + a.matrix * layout.matrix + layout.panel_offset(a.first_panel + i * a.panel_step);
-    pack_panel(a.source + i * kPanel * a.stride, a.stride, a.rows - i * kPanel, a.k, panel);
+    const int64_t first = i * kPanel, rows = a.rows - first;
+    if (!a.coding.coded()) {
+      pack_panel(a.source + first * a.stride, a.stride, rows, a.k, panel);
+      continue;
+    }
+    const CodedLayout codes(a.coding, a.k);
+    char* bytes = reinterpret_cast<char*>(panel);
+    with_format(a.coding.format, [&](auto format) {
+      if constexpr (format() == Format::kFp8) {
+        copy_panel(reinterpret_cast<const uint8_t*>(a.source) + first * a.k,
+                   a.scales + first * codes.groups, rows, a.k, codes, bytes);
+      } else {
+        encode_panel<format()>(a.source + first * a.stride, a.stride, rows, a.k, codes, bytes);
+      }
+    });
   }
 }
 
-// Rows in the form that tiles read, zero-padded to whole pairs.
+// Rows in the form that tiles read: zero-padded to whole pairs, or as coded weights need them.
 class Activations {
  public:
   // One line more than needed keeps rows of a power-of-two length out of each other's cache sets.
-  Activations(int64_t rows, int64_t k)
-      : stride_(round_up(k, 32) + 64 / sizeof(Activation)), data_(rows * stride_) {}
+  Activations(int64_t rows, int64_t k, Coding coding = {})
+      : stride_(round_up(length(k, coding), 32) + 64 / sizeof(Activation)), data_(rows * stride_) {}
 
-  Activations(const Bf16* x, int64_t rows, int64_t k, int64_t stride) : Activations(rows, k) {
-    parallel_for(rows, 16, [&](int64_t r) {
+  template <class T>
+  Activations(const T* x, int64_t rows, int64_t k, int64_t stride, Coding coding)
+      : Activations(rows, k, coding) {
+    parallel_for(rows, coding.coded() ? 4 : 16, [&](int64_t r) {
+      if (coding.coded())
+        return encode_row(x + r * stride, k, {coding, k}, reinterpret_cast<char*>(row(r)));
       for_vectors(k, [&](int64_t i, int lanes) {
         store_exact(row(r) + i, load(x + r * stride + i, lanes));
       });
     });
   }
 
+  int64_t stride() const { return stride_; }
   Activation* row(int64_t index) const { return data_.data() + index * stride_; }
 
  private:
+  static int64_t length(int64_t k, Coding coding) {
+    if (!coding.coded()) return k;
+    const CodedLayout layout(coding, k);
+    return input_record(layout, layout.groups) / sizeof(Activation);
+  }
+
   int64_t stride_;
   Scratch<Activation> data_;
 };
@@ -133,14 +133,21 @@ inline void multiply_chunk(const Activation* const* rows, int count, const Chunk
 
 // How many lines ahead the prefetch runs. A single tile that spans several panels waits for memory,
 // and is best served just in time. Otherwise the arithmetic hides the fetch of a whole chunk.
-constexpr int64_t prefetch_lead(int rows) {
-  return rows <= kTileRows && tile_panels(rows) > 1 ? 20 / tile_panels(rows) : kChunk;
+constexpr int64_t prefetch_lead(int rows, int sums = kAccumulators) {
+  return rows <= kTileRows && tile_panels(rows, sums) > 1 ? 20 / tile_panels(rows, sums) : kChunk;
 }
 
 // sums [count, kBlock] = rows times the block whose panels lie `stream` apart from `block` on.
 // `next` is the block likely to follow.
 inline void multiply_block(const Activation* const* rows, int count, int64_t k, const Bf16* block,
-                           int64_t stream, float* sums, const Bf16* next) {
+                           int64_t stream, float* sums, const Bf16* next, Coding coding = {}) {
+  if (coding.coded()) {
+    const int codes = word_codes(coding.format);
+    return multiply_coded(rows, count, {coding, k}, reinterpret_cast<const char*>(block),
+                          2 * stream, sums, reinterpret_cast<const char*>(next),
+                          std::min<int>(2 * kChunk, prefetch_lead(count, kCodedSums) * codes),
+                          2 * kChunk);
+  }
   const int64_t pairs = ceil_div(k, 2), lead = std::min(pairs, prefetch_lead(count)),
                 turn = pairs - lead;
   for (int64_t pair = 0, length; pair < pairs; pair += length) {
@@ -167,8 +174,8 @@ inline void multiply_unpacked(const Activation* const* rows, int count, int64_t 
 
 inline void linear(const LinearArgs& a) {
   if (a.m == 0) return;
-  const Activations x(a.x, a.m, a.k, a.x_stride);
-  const PackedLayout layout(a.n, a.k);
+  const Activations x(a.x, a.m, a.k, a.x_stride, a.coding);
+  const PackedLayout layout(a.n, a.k, a.coding);
   const int64_t blocks = layout.blocks, height = band_rows(a.m);
   parallel_for(ceil_div(a.m, height) * blocks, [&](int64_t task) {
     const int64_t first = task / blocks * height, column = task % blocks * kBlock;
@@ -180,7 +187,7 @@ inline void linear(const LinearArgs& a) {
     alignas(64) float sums[kTaskRows * kBlock];
     if (a.weight_stride < 0) {
       const Bf16* block = a.weight + task % blocks * layout.panel;
-      multiply_block(rows, count, a.k, block, layout.stream, sums, block + layout.panel);
+      multiply_block(rows, count, a.k, block, layout.stream, sums, block + layout.panel, a.coding);
     } else {
       multiply_unpacked(rows, count, a.k, a.weight + column * a.weight_stride, a.weight_stride,
                         outputs, sums);

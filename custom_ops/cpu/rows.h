@@ -14,8 +14,13 @@ inline void embedding(const EmbeddingArgs& a) {
       require(a.first_id >= 0, "embedding: a token id is outside the vocabulary");
       return void(std::fill_n(a.out + token * a.hidden, a.hidden, 0));
     }
-    const Bf16* column =
-        a.packed + PackedLayout(a.vocab, a.hidden).panel_offset(id / kPanel) + id % kPanel * 2;
+    const Bf16* panel =
+        a.packed + PackedLayout(a.vocab, a.hidden, a.coding).panel_offset(id / kPanel);
+    if (a.coding.coded()) {
+      return decode_row(reinterpret_cast<const char*>(panel), id % kPanel, a.hidden,
+                        {a.coding, a.hidden}, a.scale, a.out + token * a.hidden);
+    }
+    const Bf16* column = panel + id % kPanel * 2;
     for (int64_t i = 0; i < a.hidden; ++i) {
       a.out[token * a.hidden + i] = to_float(column[i / 2 * kLine + i % 2]) * a.scale;
     }

@@ -1,4 +1,4 @@
-// Vector primitives. This is the only file that names an instruction.
+// Vector primitives. Only this file and simd_integers.h name an instruction.
 //
 // Everything is compiled with -ffp-contract=off and fuses only where fma() says so, so a value's
 // bits never depend on which copy of an inlined or unrolled loop computed it.
@@ -10,7 +10,7 @@
 #include <stdexcept>
 #include <utility>
 
-#if defined(__AVX2__)
+#if defined(__SSE2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>

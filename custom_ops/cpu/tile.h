@@ -15,8 +15,8 @@ constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kTileRows = std::min(6, kAccumulators / kPanelVectors);
 
 // The widest tile, in panels, whose sums fit the registers.
-constexpr int tile_panels(int rows) {
-  const int fit = kAccumulators / (rows * kPanelVectors);
+constexpr int tile_panels(int rows, int sums = kAccumulators) {
+  const int fit = sums / (rows * kPanelVectors);
   return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
 }
 
@@ -31,9 +31,9 @@ FD_INLINE void with_rows(int rows, const Body& body) {
 }
 
 // Calls body(first, rows) over `count` rows in tiles of nearly equal height, as low ones are slow.
-template <class Body>
+template <int Rows = kTileRows, class Body>
 FD_INLINE void for_row_tiles(int count, const Body& body) {
-  for (int first = 0, tiles = ceil_div(count, kTileRows); tiles > 0; --tiles) {
+  for (int first = 0, tiles = ceil_div(count, Rows); tiles > 0; --tiles) {
     const int rows = ceil_div(count - first, tiles);
     body(first, rows);
     first += rows;

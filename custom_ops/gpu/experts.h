@@ -95,14 +95,14 @@ inline void expert_ffn(const ExpertFfnArgs& a, const Queue& queue) {
              rows,
              2 * width / kPanel,
              hidden,
-             Weights::packed(a.gate_up, 2 * width, hidden),
+             Weights::packed(a.gate_up, 2 * width, hidden, a.gate_up_coding),
              {inner, nullptr, width, 1, false, false, true}};
   Product down{inner,
                width,
                rows,
                hidden_panels,
                width,
-               Weights::packed(a.down, hidden, width),
+               Weights::packed(a.down, hidden, width, a.down_coding),
                {a.out, nullptr, hidden, 1, false, false, false}};
 
   // Routing is uneven, so bands are taller than the mean needs. No expert gets a token twice.

@@ -28,8 +28,10 @@ struct Pack : PackArgs {
 };
 
 inline void pack(const PackArgs& a, const Queue& queue) {
-  const Pack kernel{a};
-  launch_each(kernel, ceil_div(a.rows, kPanel) * kernel.panel_vectors(), queue);
+  const auto run = [&](const auto& kernel) {
+    launch_each(kernel, ceil_div(a.rows, kPanel) * kernel.panel_vectors(), queue);
+  };
+  a.coding.coded() ? run(PackCodes{a}) : run(Pack{a});
 }
 
 // The most waves that one matrix is split among: enough loads in flight for the largest GPU, and
@@ -66,20 +68,20 @@ inline void spread_segments(Product& p, const Queue& queue) {
     p.partials = scratch<float>(int64_t{p.segments} * p.rows * p.columns(), queue);
 }
 
-template <int kPanels>
+template <int kPanels, class Coded>
 void launch_skinny(Product& p, const Queue& queue) {
   const int64_t blocks = p.band_count * ceil_div(p.panels, kPanels);
   const int threads = p.segments * queue.wave;
   if (p.segments > 1 && threads <= kSkinnyThreads && blocks >= queue.compute_units)
-    return launch(SkinnyGemm<kPanels, true>{p}, blocks, threads, queue);
+    return launch(SkinnyGemm<kPanels, true, Coded>{p}, blocks, threads, queue);
   spread_segments(p, queue);
-  launch(SkinnyGemm<kPanels, false>{p}, blocks * p.segments, queue.wave, queue);
+  launch(SkinnyGemm<kPanels, false, Coded>{p}, blocks * p.segments, queue.wave, queue);
 }
 
-template <int kRowTiles>
+template <int kRowTiles, class Coded>
 void launch_tiled(Product& p, const Queue& queue) {
-  if (TiledGemm<kRowTiles>{p}.blocks() < queue.compute_units) spread_segments(p, queue);
-  const TiledGemm<kRowTiles> kernel{p};
+  if (TiledGemm<kRowTiles, Coded>{p}.blocks() < queue.compute_units) spread_segments(p, queue);
+  const TiledGemm<kRowTiles, Coded> kernel{p};
   launch(kernel, kernel.blocks(), kTiledThreads, queue);
 }
 
@@ -91,15 +93,18 @@ inline void launch_product(Product p, int height, const Queue& queue) {
   split_k(p);
   const int64_t waves = int64_t{p.band_count} * p.panels * p.segments,
                 resident = 16 * queue.compute_units;
-  if (height == 8 * kTileRows) {
-    launch_tiled<8>(p, queue);
-  } else if (height == 4 * kTileRows) {
-    launch_tiled<4>(p, queue);
-  } else if (p.result.gated || (waves > resident && waves <= 2 * resident)) {
-    launch_skinny<2>(p, queue);  // which spares a second, thinly filled round of waves
-  } else {
-    launch_skinny<1>(p, queue);
-  }
+  with_format(p.weights.coding.format, [&](auto format) {
+    using Coded = decltype(format);
+    if (height == 8 * kTileRows) return launch_tiled<8, Coded>(p, queue);
+    if (height == 4 * kTileRows) return launch_tiled<4, Coded>(p, queue);
+    // Two panels spare a second, thinly filled round of waves. Codes always take two, as they are
+    // fewer bytes than the activations that they meet.
+    if constexpr (!kIsCoded<Coded>) {
+      if (!p.result.gated && (waves <= resident || waves > 2 * resident))
+        return launch_skinny<1, Coded>(p, queue);
+    }
+    launch_skinny<2, Coded>(p, queue);
+  });
   const SumSegments sum{p};
   if (p.partials) launch_each(sum, int64_t{p.rows} * sum.threads_per_row(), queue);
 }
@@ -116,7 +121,7 @@ inline void linear(const LinearArgs& a, const Queue& queue) {
                         dimension(a.m),
                         dimension(ceil_div(a.n, kPanel)),
                         dimension(a.k),
-                        a.weight_stride < 0 ? Weights::packed(a.weight, a.n, a.k)
+                        a.weight_stride < 0 ? Weights::packed(a.weight, a.n, a.k, a.coding)
                                             : Weights::plain(a.weight, a.n, a.weight_stride),
                         {a.out, a.bias, dimension(a.n), a.scale, a.fp32_bias, a.fp32_out, false}};
   launch_product(product, band_height(a.m, is_aligned(product)), queue);

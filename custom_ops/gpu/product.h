@@ -5,6 +5,7 @@
 // whether its segments meet in one wave, in LDS or in memory.
 #pragma once
 
+#include "common/coding.h"
 #include "runs.h"
 
 namespace fd::gpu {
@@ -19,10 +20,17 @@ struct Weights {
   const Bf16* data;
   int64_t matrix_stride, panel_stride, row_stride;  // the last is negative if packed
   int rows;
+  Coding coding = {};
+  int scales = 0;  // where they start in a coded panel, in bytes
 
-  static constexpr Weights packed(const Bf16* data, int64_t n, int64_t k) {
-    const int64_t rows = round_up(n, kBlock), depth = round_up(k, kTileDepth);
-    return {data, rows * depth, kPanel * depth, -1, static_cast<int>(rows)};
+  static constexpr Weights packed(const Bf16* data, int64_t n, int64_t k, Coding coding = {}) {
+    const int rows = round_up(n, kBlock);
+    const int64_t panel = kPanel * round_up(k, kTileDepth);
+    if (!coding.coded()) return {data, rows / kPanel * panel, panel, -1, rows};
+    const CodedLayout codes(coding, k);
+    const int64_t size = codes.panel_bytes(true) / 2;
+    return {
+        data, rows / kPanel * size, size, -1, rows, coding, static_cast<int>(codes.gpu_scales())};
   }
 
   static constexpr Weights plain(const Bf16* data, int64_t n, int64_t stride) {
@@ -31,10 +39,14 @@ struct Weights {
 
   constexpr int tile_stride() const { return row_stride < 0 ? kTileVectors * kGroup : kTileDepth; }
 
+  constexpr const Bf16* panel_of(int matrix, int row) const {
+    return data + matrix * matrix_stride + row / kPanel * panel_stride;
+  }
+
   // A vector of a panel's first tile. Rows past the last repeat it.
   constexpr const Bf16* at(int matrix, int panel, Place place) const {
     const int row = least(panel * kPanel + place.row, rows - 1);
-    const Bf16* first = data + matrix * matrix_stride + row / kPanel * panel_stride;
+    const Bf16* first = panel_of(matrix, row);
     return row_stride < 0 ? first + packed_index({row % kPanel, place.group}) * kGroup
                           : first + row % kPanel * row_stride + place.group * kGroup;
   }

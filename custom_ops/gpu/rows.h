@@ -1,7 +1,7 @@
 // Kernels that treat each token on its own, a workgroup each: embedding, norm and row selection.
 #pragma once
 
-#include "product.h"
+#include "coded.h"
 
 namespace fd::gpu {
 
@@ -12,6 +12,7 @@ inline int row_threads(int64_t items, const Queue& queue) {
   return least<int64_t>(kRowThreads, round_up(most<int64_t>(1, items), queue.wave));
 }
 
+template <class Coded>
 struct Embedding : EmbeddingArgs {
   static constexpr int kThreads = kRowThreads;
   using Shared = NoShared;
@@ -19,12 +20,19 @@ struct Embedding : EmbeddingArgs {
   FD_DEVICE void operator()(Shared&) const {
     const int64_t token = block_index();
     const int id = row_of(token);
-    const Weights table = Weights::packed(packed, vocab, hidden);
+    const Weights table = Weights::packed(packed, vocab, hidden, coding);
     for (int i = thread_index() * kGroup; i < hidden; i += block_threads() * kGroup) {
       Floats<kGroup> values{};
       if (id >= 0 && id < vocab) {
-        const Bf16* first = table.at(0, id / kPanel, {id % kPanel, i % kTileDepth / kGroup});
-        values = load<kGroup>(first + i / kTileDepth * table.tile_stride(), kGroup);
+        const Place place{id % kPanel, i % kTileDepth / kGroup};
+        const int tile = i / kTileDepth;
+        if constexpr (kIsCoded<Coded>) {
+          const Coded own(table, 0, id / kPanel, place);
+          values = Coded::values(own.codes(tile), own.scale(table, tile));
+        } else {
+          values =
+              load<kGroup>(table.at(0, id / kPanel, place) + tile * table.tile_stride(), kGroup);
+        }
       }
       FD_UNROLL
       for (float& value : values.at) value *= scale;
@@ -34,7 +42,10 @@ struct Embedding : EmbeddingArgs {
 };
 
 inline void embedding(const EmbeddingArgs& a, const Queue& queue) {
-  launch(Embedding{a}, a.tokens, row_threads(ceil_div(a.hidden, kGroup), queue), queue);
+  with_format(a.coding.format, [&](auto format) {
+    launch(Embedding<decltype(format)>{a}, a.tokens, row_threads(ceil_div(a.hidden, kGroup), queue),
+           queue);
+  });
 }
 
 struct AddRmsNorm : NormArgs {

@@ -1,8 +1,8 @@
 // The GEMM for up to 16 rows, which is bound by memory. A wave streams one segment of kPanels
-// panels from memory straight into the matrix unit: no LDS, no conversion.
+// panels from memory straight into the matrix unit: no LDS, and for bf16 no conversion.
 #pragma once
 
-#include "product.h"
+#include "coded.h"
 
 namespace fd::gpu {
 
@@ -10,7 +10,7 @@ constexpr int kSkinnyThreads = 512;
 constexpr int kSkinnyTiles = 8;  // the most tiles of weights that a wave has in flight
 
 // If kFolds, a workgroup's waves are the segments, and add them up. Else it is one wave.
-template <int kPanels, bool kFolds>
+template <int kPanels, bool kFolds, class Coded = Uncoded>
 struct SkinnyGemm : Product {
   static constexpr int kThreads = kFolds ? kSkinnyThreads : kWave;
   static constexpr int kDepth = kSkinnyTiles / most(kPanels, kVectors);
@@ -27,7 +27,11 @@ struct SkinnyGemm : Product {
     if (own.count == 0) return;
 
     Sums tile[1][kPanels] = {}, (&sums)[kPanels] = tile[0];
-    sum_segment(own, panel, segment, sums);
+    if constexpr (kIsCoded<Coded>) {
+      sum_coded_segment(own, panel, segment, sums);
+    } else {
+      sum_segment(own, panel, segment, sums);
+    }
     if constexpr (kFolds) {
       FD_UNROLL
       for (int p = 0; p < kPanels; ++p) {
@@ -93,6 +97,72 @@ struct SkinnyGemm : Product {
       }
       FD_UNROLL
       for (int p = 0; p < kPanels; ++p) multiply(sums[p], a, b[p]);
+    }
+  }
+
+  // The same, where a vector of codes spans several tiles.
+  FD_DEVICE void sum_coded_segment(const Band& own, int panel, int segment,
+                                   Sums (&sums)[kPanels]) const {
+    constexpr int kTiles = kSkinnyTiles / kVectors, kSpan = Coded::kSpanTiles,
+                  kLoads = kPanels * kVectors;
+    const int lane = lane_index(), end = tiles_before(own, segment + 1);
+    int tile = tiles_before(own, segment);
+    const Bf16* left[kVectors];
+    Coded right[kLoads];
+    FD_UNROLL
+    for (int n = 0; n < kLoads; ++n) {
+      const int v = n % kVectors;
+      left[v] = input(own, left_place(lane, v));
+      right[n] = Coded(weights, own.matrix, panel + n / kVectors, right_place(lane, v));
+    }
+    const auto add_tile = [&](const Fragment& a, const auto& decode) {
+      FD_UNROLL
+      for (int p = 0; p < kPanels; ++p) {
+        Fragment b;
+        FD_UNROLL
+        for (int v = 0; v < kVectors; ++v) b.at[v] = decode(p * kVectors + v);
+        multiply(sums[p], a, b);
+      }
+    };
+
+    const int whole = aligned ? least(end, k / kTileDepth) : 0;
+    FD_ROLLED
+    for (; tile + kTiles <= whole; tile += kTiles) {
+      Fragment a[kTiles];
+      typename Coded::Span spans[kTiles / kSpan][kLoads];
+      typename Coded::Scale scales[kTiles][kLoads];
+      FD_UNROLL
+      for (int t = 0; t < kTiles; ++t) {
+        FD_UNROLL
+        for (int n = 0; n < kLoads; ++n) {
+          if (t % kSpan == 0)
+            spans[t / kSpan][n] = bits_as<typename Coded::Span>(load_once(right[n].span(tile + t)));
+          scales[t][n] = right[n].scale(weights, tile + t);
+        }
+        FD_UNROLL
+        for (int v = 0; v < kVectors; ++v)
+          a[t].at[v] = *reinterpret_cast<const Vector*>(left[v] + (tile + t) * kTileDepth);
+      }
+      keep_order();
+      FD_UNROLL
+      for (int t = 0; t < kTiles; ++t) {
+        add_tile(a[t], [&](int n) {
+          return Coded::decode(spans[t / kSpan][n].at[t % kSpan], scales[t][n]);
+        });
+      }
+    }
+
+    FD_ROLLED
+    for (; tile < end; ++tile) {
+      Fragment a;
+      FD_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const int count = k - tile * kTileDepth - left_place(lane, v).group * kGroup;
+        a.at[v] = load_vector(left[v] + tile * kTileDepth, count);
+      }
+      add_tile(a, [&](int n) {
+        return Coded::decode(right[n].codes(tile), right[n].scale(weights, tile));
+      });
     }
   }
 };

@@ -4,14 +4,14 @@
 
 #include <type_traits>
 
-#include "product.h"
+#include "coded.h"
 
 namespace fd::gpu {
 
 constexpr int kTiledPanels = 8;
 constexpr int kTiledBands = 8;  // that run side by side, and share each weight in the L2 cache
 
-template <int kRowTiles>
+template <int kRowTiles, class Coded = Uncoded>
 struct TiledGemm : Product {
   static constexpr int kThreads = kTiledThreads, kWaves = kThreads / kWave;
   static constexpr int kWavesDown = kWaves == 8 || kRowTiles == 8 ? 2 : 1;
@@ -45,7 +45,8 @@ struct TiledGemm : Product {
     const Bf16 *left[kLeftCopies], *right[kRightCopies];
     Place left_at, right_at;
     int first, step, rest;  // the last counts the values of k that are still to come
-    Copies<kLeftCopies + kRightCopies> copies;
+    Copies<kLeftCopies + (kIsCoded<Coded> ? 0 : kRightCopies)> copies;
+    CodedCopies<Coded, kRightCopies> coded;
 
     FD_DEVICE Loader(const Product& p, const Band& band, int panel, int tile)
         : left_at{thread_index() % kTileVectors / 4, thread_index() % 4},
@@ -59,11 +60,17 @@ struct TiledGemm : Product {
         left[i] = p.input(band, {row, left_at.group}) + tile * kTileDepth;
       }
       FD_UNROLL
-      for (int i = 0; i < kRightCopies; ++i)
-        right[i] = p.weights.at(band.matrix, panel + first + i * kTileStep, right_at) + tile * step;
+      for (int i = 0; i < kRightCopies; ++i) {
+        const int own = panel + first + i * kTileStep;
+        if constexpr (kIsCoded<Coded>) {
+          coded.places[i] = Coded(p.weights, band.matrix, own, right_at), coded.tile = tile;
+        } else {
+          right[i] = p.weights.at(band.matrix, own, right_at) + tile * step;
+        }
+      }
     }
 
-    FD_DEVICE void start_next(Stage& stage) {
+    FD_DEVICE void start_next(const Weights& weights, Stage& stage) {
       if (rest >= kTileDepth) {
         start(stage, true, true);
       } else {
@@ -72,8 +79,12 @@ struct TiledGemm : Product {
       rest -= kTileDepth;
       FD_UNROLL
       for (const Bf16*& at : left) at += kTileDepth;
-      FD_UNROLL
-      for (const Bf16*& at : right) at += step;
+      if constexpr (kIsCoded<Coded>) {
+        coded.start(weights, &stage.right[first][shared_index(right_at)]);
+      } else {
+        FD_UNROLL
+        for (const Bf16*& at : right) at += step;
+      }
     }
 
     FD_DEVICE void start(Stage& stage, bool has_left, bool has_right) {
@@ -81,6 +92,7 @@ struct TiledGemm : Product {
       FD_UNROLL
       for (int i = 0; i < kLeftCopies; ++i)
         copies.start(i, to + i * kThreads, reinterpret_cast<const Vector*>(left[i]), has_left);
+      if (kIsCoded<Coded>) return;
       to = &stage.right[first][shared_index(right_at)];
       FD_UNROLL
       for (int i = 0; i < kRightCopies; ++i)
@@ -119,7 +131,7 @@ struct TiledGemm : Product {
     int tile = tiles_before(own, first_segment), stage = 0;
     Loader loader(*this, own, panel, tile);
     const auto fetch = [&](int ahead, int into) {
-      if (tile + ahead < end) loader.start_next(shared.stages[into]);
+      if (tile + ahead < end) loader.start_next(weights, shared.stages[into]);
       loader.copies.end_batch();
     };
     FD_UNROLL
@@ -129,6 +141,7 @@ struct TiledGemm : Product {
     const auto open_stage = [&] {
       if (tile >= end) return;
       loader.copies.finish();
+      loader.coded.finish();
       barrier();
       fetch(kTiledStages - 1, (stage == 0 ? kTiledStages : stage) - 1);
     };

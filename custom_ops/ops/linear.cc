@@ -13,21 +13,40 @@ const Bf16* strided_rows(const Op& op, const Tensor& storage, int64_t rows, int6
   return static_cast<Bf16*>(op.address(storage));
 }
 
-Tensors new_packed(const Tensor& like, int64_t matrices, int64_t n, int64_t k) {
+Tensors new_packed(const Tensor& like, int64_t matrices, int64_t n, int64_t k,
+                   const std::vector<int>& format) {
   const Op op(like);
-  return {op.zeros(DataType::BFLOAT16, packed_shape(op, matrices, n, k))};
+  const Coding coding = coding_of(format);
+  return {op.zeros(coding.coded() ? DataType::UINT8 : DataType::BFLOAT16,
+                   packed_shape(op.gpu(), matrices, n, k, coding))};
 }
 
-void pack(Tensor& packed, const Tensor& storage, int64_t rows, int64_t k, int64_t stride,
-          int64_t matrix, int64_t first_panel, int64_t panel_step) {
+void pack(Tensor& packed, const Tensor& storage, const OptionalTensor& scales, int64_t rows,
+          int64_t k, int64_t stride, int64_t matrix, int64_t first_panel, int64_t panel_step,
+          const std::vector<int>& format) {
   const Op op(packed);
+  const Coding coding = coding_of(format);
   const int64_t panels = size(packed, 1), n = panels * kPanel;
   require(matrix >= 0 && matrix < size(packed, 0) && first_panel >= 0 && panel_step > 0 &&
               first_panel + (ceil_div(rows, kPanel) - 1) * panel_step < panels,
           "the rows do not fit the packed weight");
-  op.launch(&Kernels::pack, {strided_rows(op, storage, rows, k, stride),
-                             packed_data(op, packed, "packed", kAny, n, k), rows, k, stride, n,
-                             matrix, first_panel, panel_step});
+  PackArgs args{nullptr,    packed_data(op, packed, "packed", kAny, n, k, coding),
+                rows,       k,
+                stride,     n,
+                matrix,     first_panel,
+                panel_step, coding};
+  if (coding.coded() && op.gpu()) {
+    const Shape shape = packed_shape(false, 1, rows, k, coding);
+    args.source =
+        reinterpret_cast<Bf16*>(op.data<uint8_t>(storage, "rows", {1, shape[1], shape[2]}));
+  } else if (coding.format == Format::kFp8) {
+    require(scales.is_initialized(), "FP8 rows need their scales");
+    args.source = reinterpret_cast<Bf16*>(op.data<uint8_t>(storage, "rows", {rows, k}));
+    args.scales = op.data<float>(scales, "scales", {rows, CodedLayout(coding, k).groups});
+  } else {
+    args.source = strided_rows(op, storage, rows, k, stride);
+  }
+  op.launch(&Kernels::pack, args);
 }
 
 // Fills in the bias and the output, and launches.
@@ -43,13 +62,15 @@ Tensors multiply(const Op& op, LinearArgs args, const OptionalTensor& bias) {
 }
 
 Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, int64_t n,
-               float scale, bool fp32_out) {
+               float scale, bool fp32_out, const std::vector<int>& format) {
   const Op op(x);
+  const Coding coding = coding_of(format);
   const int64_t m = size(x, 0), k = size(x, 1);
-  return multiply(op,
-                  {op.data<Bf16>(x, "x", {m, k}), packed_data(op, weight, "weight", 1, n, k),
-                   nullptr, nullptr, m, n, k, k, -1, scale, true, fp32_out},
-                  bias);
+  return multiply(
+      op,
+      {op.data<Bf16>(x, "x", {m, k}), packed_data(op, weight, "weight", 1, n, k, coding), nullptr,
+       nullptr, m, n, k, k, -1, scale, true, fp32_out, coding},
+      bias);
 }
 
 // The weight is packed if its stride is negative.
@@ -65,13 +86,14 @@ Tensors skinny_gemm(const Tensor& x, const Tensor& weight, const OptionalTensor&
 }
 
 Tensors embedding(const Tensor& ids, const Tensor& table, int64_t vocab, int64_t hidden,
-                  float scale, int64_t first_id) {
+                  float scale, int64_t first_id, const std::vector<int>& format) {
   const Op op(ids);
+  const Coding coding = coding_of(format);
   const int64_t tokens = size(ids, 0);
   const auto out = op.output<float>({tokens, hidden});
   op.launch(&Kernels::embedding, {op.data<int32_t>(ids, "ids", {tokens}),
-                                  packed_data(op, table, "table", 1, vocab, hidden), out.data,
-                                  tokens, vocab, hidden, scale, first_id});
+                                  packed_data(op, table, "table", 1, vocab, hidden, coding),
+                                  out.data, tokens, vocab, hidden, scale, first_id, coding});
   return {out.tensor};
 }
 
@@ -80,21 +102,21 @@ Tensors embedding(const Tensor& ids, const Tensor& table, int64_t vocab, int64_t
 
 PD_BUILD_OP(fd_new_packed)
     .Inputs({"like"})
-    .Attrs({"matrices: int64_t", "n: int64_t", "k: int64_t"})
+    .Attrs({"matrices: int64_t", "n: int64_t", "k: int64_t", "format: std::vector<int>"})
     .Outputs({"packed"})
     .SetKernelFn(PD_KERNEL(fd::new_packed));
 
 PD_BUILD_OP(fd_pack)
-    .Inputs({"packed", "storage"})
+    .Inputs({"packed", "storage", paddle::Optional("scales")})
     .Attrs({"rows: int64_t", "k: int64_t", "stride: int64_t", "matrix: int64_t",
-            "first_panel: int64_t", "panel_step: int64_t"})
+            "first_panel: int64_t", "panel_step: int64_t", "format: std::vector<int>"})
     .Outputs({"packed_out"})
     .SetInplaceMap({{"packed", "packed_out"}})
     .SetKernelFn(PD_KERNEL(fd::pack));
 
 PD_BUILD_OP(fd_linear)
     .Inputs({"x", "weight", paddle::Optional("bias")})
-    .Attrs({"n: int64_t", "scale: float", "fp32_out: bool"})
+    .Attrs({"n: int64_t", "scale: float", "fp32_out: bool", "format: std::vector<int>"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fd::linear));
 
@@ -107,6 +129,7 @@ PD_BUILD_OP(fd_skinny_gemm)
 
 PD_BUILD_OP(fd_embedding)
     .Inputs({"ids", "table"})
-    .Attrs({"vocab: int64_t", "hidden: int64_t", "scale: float", "first_id: int64_t"})
+    .Attrs({"vocab: int64_t", "hidden: int64_t", "scale: float", "first_id: int64_t",
+            "format: std::vector<int>"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fd::embedding));

@@ -5,18 +5,20 @@ namespace fd {
 namespace {
 
 Tensors expert_ffn(const Tensor& x, const OptionalTensor& ids, const Tensor& gate_up,
-                   const Tensor& down, const Tensor& experts_read, int64_t width,
-                   int64_t sparsity) {
+                   const Tensor& down, const Tensor& experts_read, int64_t width, int64_t sparsity,
+                   const std::vector<int>& gate_up_format, const std::vector<int>& down_format) {
   const Op op(x);
+  const Coding first = coding_of(gate_up_format), second = coding_of(down_format);
   const int64_t tokens = size(x, 0), hidden = size(x, 1), experts = size(down, 0),
                 top_k = ids ? size(*ids, 1) : 1;
   const auto out = op.output<Bf16>({tokens * top_k, hidden});
-  op.launch(&Kernels::expert_ffn,
-            {op.data<Bf16>(x, "x", {tokens, hidden}), op.data<int64_t>(ids, "ids", {tokens, top_k}),
-             packed_data(op, gate_up, "gate_up", experts, 2 * round_up(width, kPanel), hidden),
-             packed_data(op, down, "down", experts, hidden, width), out.data,
-             op.data<int64_t>(experts_read, "experts_read", {1}), tokens, top_k, experts, hidden,
-             width, sparsity});
+  op.launch(
+      &Kernels::expert_ffn,
+      {op.data<Bf16>(x, "x", {tokens, hidden}), op.data<int64_t>(ids, "ids", {tokens, top_k}),
+       packed_data(op, gate_up, "gate_up", experts, 2 * round_up(width, kPanel), hidden, first),
+       packed_data(op, down, "down", experts, hidden, width, second), out.data,
+       op.data<int64_t>(experts_read, "experts_read", {1}), tokens, top_k, experts, hidden, width,
+       sparsity, first, second});
   return {out.tensor};
 }
 
@@ -45,7 +47,8 @@ Tensors combine(const Tensor& rows, const Tensor& ids, const Tensor& weights,
 
 PD_BUILD_OP(fd_expert_ffn)
     .Inputs({"x", paddle::Optional("ids"), "gate_up", "down", "experts_read"})
-    .Attrs({"width: int64_t", "sparsity: int64_t"})
+    .Attrs({"width: int64_t", "sparsity: int64_t", "gate_up_format: std::vector<int>",
+            "down_format: std::vector<int>"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(fd::expert_ffn));
 

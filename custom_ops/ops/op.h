@@ -25,6 +25,8 @@ inline constexpr DataType kDataType<Bf16> = DataType::BFLOAT16;
 template <>
 inline constexpr DataType kDataType<bool> = DataType::BOOL;
 template <>
+inline constexpr DataType kDataType<uint8_t> = DataType::UINT8;
+template <>
 inline constexpr DataType kDataType<float> = DataType::FLOAT32;
 template <>
 inline constexpr DataType kDataType<int32_t> = DataType::INT32;

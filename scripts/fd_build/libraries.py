@@ -16,9 +16,10 @@ ABI_CHECK = host.SOURCES / "device" / "abi_check.cc"
 # inline function that several objects hold, so that copy has to run wherever any of them does.
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+AVX512_BF16 = [*AVX512, "-mavx512bf16", "-mavx512vnni"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": AVX512_BF16}
 
 HOST_FLAGS = [*host.COMMON_FLAGS, "-O2", "-pthread"]
 CPU_KERNEL_FLAGS = ["-ffp-contract=off", "-fno-math-errno"]

@@ -9,6 +9,7 @@ from fd_check.occupancy import waves_per_simd
 
 # A kernel falls under a rule by having one of these in its name.
 GEMM, ATTENTION, SKINNY = "Gemm", "Attention", "SkinnyGemm"
+CODED = "Coded"  # its weights are codes, which it must convert
 MIN_WAVES, MIN_LOADS = 2, 4
 
 
@@ -33,7 +34,7 @@ def streams_weights(kernel: Kernel) -> Iterator[str]:
     for loop in loops:
         if not any(each.is_matrix and "bf16" in each.name for each in loop):
             yield "has no bf16 matrix instruction in its main loop"
-        if found := streaming.conversions(loop):
+        if CODED not in kernel.name and (found := streaming.conversions(loop)):
             yield f"converts loaded data in its main loop: '{found[0]}' at {found[0].address:#x}"
         if (loads := streaming.loads_in_flight(loop)) < MIN_LOADS:
             yield f"has {loads} weight loads in flight, fewer than {MIN_LOADS}"

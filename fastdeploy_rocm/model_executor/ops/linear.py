@@ -1,10 +1,13 @@
-"""Matrix products in bf16 with fp32 sums. A row's result never depends on the other rows."""
+"""Matrix products with fp32 sums. A row's result never depends on the other rows."""
+
+from math import prod
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from .device import Device, current_device, device_of
+from .coding import BF16, Coding, Format
+from .device import Device, cpu, current_device, device_of
 from .library import run_op
 from .tensors import bf16_tensor, to_array
 
@@ -13,23 +16,65 @@ PANEL = 16
 
 
 class PackedWeight:
-    """`matrices` bf16 weights of shape [n, k] in the kernels' layout, zero until written."""
+    """`matrices` weights of shape [n, k] in the kernels' layout, zero until written.
 
-    def __init__(self, n: int, k: int, matrices: int = 1, device: Device | None = None) -> None:
-        self.n, self.k, self.device = n, k, device or current_device()
-        self.data = run_op("fd_new_packed", self.device.like, matrices, n, k)[0]
+    `data` holds everything, scales included, and its first axis is the matrix.
+    """
+
+    def __init__(
+        self, n: int, k: int, matrices: int = 1, device: Device | None = None, coding: Coding = BF16
+    ) -> None:
+        self.n, self.k, self.matrices, self.device = n, k, matrices, device or current_device()
+        self.reset(coding)
+
+    def reset(self, coding: Coding) -> None:
+        """Starts again from zeros, in this format."""
+        self.coding, sizes = coding, (self.matrices, self.n, self.k)
+        self.data = run_op("fd_new_packed", self.device.like, *sizes, coding.attribute)[0]
 
     @property
     def shape(self) -> list[int]:
         return [self.n, self.k]
 
-    def write(self, rows: Tensor, first_row: int = 0, matrix: int = 0, panel_step: int = 1) -> None:
-        """Packs bf16 [*, k] into each `panel_step`-th panel from the one at `first_row`."""
+    @property
+    def nbytes(self) -> int:
+        return int(prod(self.data.shape) * self.data.element_size())
+
+    def write(
+        self,
+        rows: Tensor,
+        first_row: int = 0,
+        matrix: int = 0,
+        panel_step: int = 1,
+        scales: Tensor | None = None,
+    ) -> None:
+        """Packs bf16 [*, k] into each `panel_step`-th panel from the one at `first_row`.
+
+        Integer formats round the rows. FP8 takes uint8 codes, and fp32 `scales` [*, groups].
+        """
         if first_row % PANEL or rows.shape[1] != self.k:
             raise ValueError(f"rows {rows.shape} do not fit row {first_row} of {self.shape}")
-        storage, stride = _storage_and_stride(self.device.fetch(rows))
-        panel = first_row // PANEL
-        run_op("fd_pack", self.data, storage, *rows.shape, stride, matrix, panel, panel_step)
+        if self.coding.format is Format.BF16:
+            storage, stride = _storage_and_stride(self.device.fetch(rows))
+        elif self.device.is_gpu:
+            # The CPU makes the codes, so that all devices hold the same weights.
+            staged = PackedWeight(rows.shape[0], self.k, 1, cpu(), self.coding)
+            staged.write(rows, scales=scales)
+            storage, stride, scales = self.device.fetch(staged.data), self.k, None
+        else:
+            storage, stride = rows.cpu(), self.k
+            scales = None if scales is None else scales.cpu()
+        place = matrix, first_row // PANEL, panel_step
+        run_op(
+            "fd_pack",
+            self.data,
+            storage,
+            scales,
+            *rows.shape,
+            stride,
+            *place,
+            self.coding.attribute,
+        )
 
 
 def _storage_and_stride(weight: Tensor) -> tuple[Tensor, int]:
@@ -79,7 +124,9 @@ def linear(
     fp32_out: bool = False,
 ) -> Tensor:
     """bf16 [T, k] times the weight, times `scale`, plus an fp32 [n] bias -> bf16 or fp32 [T, n]."""
-    return run_op("fd_linear", x, weight.data, bias, weight.n, scale, fp32_out)[0]
+    return run_op(
+        "fd_linear", x, weight.data, bias, weight.n, scale, fp32_out, weight.coding.attribute
+    )[0]
 
 
 def skinny_gemm(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None) -> Tensor:
@@ -116,4 +163,5 @@ def embedding(ids: Tensor, table: PackedWeight, scale: float = 1.0, first_id: in
 
     With a `first_id` the table is the part of a larger one from there on, and other ids give zeros.
     """
-    return run_op("fd_embedding", ids, table.data, table.n, table.k, scale, first_id)[0]
+    coding = table.coding.attribute
+    return run_op("fd_embedding", ids, table.data, table.n, table.k, scale, first_id, coding)[0]

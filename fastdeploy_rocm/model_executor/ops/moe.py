@@ -2,6 +2,7 @@
 
 from paddle import Tensor
 
+from .coding import BF16, Coding
 from .device import Device
 from .library import run_op
 from .linear import PANEL, PackedWeight
@@ -10,23 +11,37 @@ from .linear import PANEL, PackedWeight
 class PackedExperts:
     """The weights of `count` FFNs. Gate and up alternate, so that one tile holds both."""
 
-    def __init__(self, count: int, hidden: int, width: int, device: Device | None = None) -> None:
+    def __init__(
+        self,
+        count: int,
+        hidden: int,
+        width: int,
+        device: Device | None = None,
+        gate_up: Coding = BF16,
+        down: Coding = BF16,
+    ) -> None:
         self.width = width
-        self.gate_up = PackedWeight(2 * PANEL * -(-width // PANEL), hidden, count, device)
-        self.down = PackedWeight(hidden, width, count, device)
+        self.gate_up = PackedWeight(2 * PANEL * -(-width // PANEL), hidden, count, device, gate_up)
+        self.down = PackedWeight(hidden, width, count, device, down)
 
     def tensors(self) -> list[Tensor]:
-        """All that belongs to an expert, which is the first axis of each."""
+        """All that the experts consist of, scales included: contiguous [count, ...] each."""
         return [self.gate_up.data, self.down.data]
 
-    def write_gate(self, rows: Tensor, first_row: int = 0, expert: int = 0) -> None:
-        self.gate_up.write(rows, 2 * first_row, expert, panel_step=2)
+    def write_gate(
+        self, rows: Tensor, first_row: int = 0, expert: int = 0, scales: Tensor | None = None
+    ) -> None:
+        self.gate_up.write(rows, 2 * first_row, expert, 2, scales)
 
-    def write_up(self, rows: Tensor, first_row: int = 0, expert: int = 0) -> None:
-        self.gate_up.write(rows, 2 * first_row + PANEL, expert, panel_step=2)
+    def write_up(
+        self, rows: Tensor, first_row: int = 0, expert: int = 0, scales: Tensor | None = None
+    ) -> None:
+        self.gate_up.write(rows, 2 * first_row + PANEL, expert, 2, scales)
 
-    def write_down(self, rows: Tensor, first_row: int = 0, expert: int = 0) -> None:
-        self.down.write(rows, first_row, expert)
+    def write_down(
+        self, rows: Tensor, first_row: int = 0, expert: int = 0, scales: Tensor | None = None
+    ) -> None:
+        self.down.write(rows, first_row, expert, 1, scales)
 
 
 def expert_ffn(x: Tensor, ids: Tensor | None, experts: PackedExperts, sparsity: int = 0) -> Tensor:
@@ -35,8 +50,9 @@ def expert_ffn(x: Tensor, ids: Tensor | None, experts: PackedExperts, sparsity: 
     An id of -1 is no expert, and gives zeros. Without ids each token goes to expert 0. A `sparsity`
     says that only about one pick in that many has an expert, and leaves the others' rows undefined.
     """
-    weights = experts.gate_up.data, experts.down.data, experts.down.device.experts_read
-    return run_op("fd_expert_ffn", x, ids, *weights, experts.width, sparsity)[0]
+    weights = *experts.tensors(), experts.down.device.experts_read
+    codings = experts.gate_up.coding.attribute, experts.down.coding.attribute
+    return run_op("fd_expert_ffn", x, ids, *weights, experts.width, sparsity, *codings)[0]
 
 
 def moe_combine(

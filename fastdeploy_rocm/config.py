@@ -28,6 +28,10 @@ def _upper(value: object) -> object:
     return value.strip().upper() if isinstance(value, str) else value
 
 
+def _method(value: object) -> object:
+    return None if _lower(value) in ("none", "") else _lower(value)
+
+
 class CompilationConfig(Settings):
     cudagraph_mode: Annotated[
         Literal["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"],
@@ -68,6 +72,9 @@ class EngineConfig(ParallelConfig):
 
     dtype: Literal["auto", "bfloat16"] = "auto"
     """Both mean bfloat16: fp16 and fp32 checkpoints are converted."""
+
+    quantization: Annotated[Literal["wint8", "wint4"] | None, BeforeValidator(_method)] = None
+    """wint8 or wint4: round the weights while loading. A checkpoint's own quantisation wins."""
 
     device: Annotated[Literal["auto", "cpu", "rocm"], BeforeValidator(_lower)] = "auto"
     """cpu, rocm for an AMD GPU, or auto for a GPU if there is one."""

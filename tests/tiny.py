@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401
+import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -78,3 +78,28 @@ def interrupt_after(llm, steps):
             raise KeyboardInterrupt
 
     hook = llm.core.runner.model.layers[0].register_forward_post_hook(interrupt)
+
+
+def make_fp8(folder, block=(128, 128), plain=(), dequantised=False, **settings):
+    """Turns the projections, but those named `plain`, into FP8 blocks, or into what those mean."""
+    rng = np.random.default_rng(0)
+
+    def change(tensors):
+        for name in sorted(tensors):
+            if not name.endswith(("_proj.weight", "_linear.weight", "_mqa.weight")):
+                continue
+            *stack, n, k = tensors[name].shape
+            scales = rng.uniform(1, 8, (*stack, -(-n // block[0]), -(-k // block[1])))
+            scales = np.float32(scales * float(np.abs(tensors[name]).max()) / 400)
+            each = scales.repeat(block[0], -2).repeat(block[1], -1)[..., :n, :k]
+            codes = (tensors[name] / each).astype(ml_dtypes.float8_e4m3fn)
+            if dequantised or any(word in name for word in plain):
+                tensors[name] = codes.astype(np.float32) * each
+            else:
+                tensors[name], tensors[f"{name}_scale_inv"] = codes, scales
+
+    edit_tensors(folder, change)
+    if not dequantised:
+        config = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block} | settings
+        edit_json(folder / "config.json", quantization_config=config)
+    return folder

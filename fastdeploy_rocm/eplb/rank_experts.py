@@ -86,6 +86,9 @@ class RankExperts:
         self._buffers[self._form(layer)] = new_buffers(weights)
         return bytes_of(weights)
 
+    def moves(self, tensor: Tensor) -> bool:
+        return any(tensor is each for weights in self._weights.values() for each in weights)
+
     def _form(self, layer: int) -> object:
         return tuple((tuple(each.shape), each.dtype) for each in self._weights[layer])
 

@@ -1,26 +1,42 @@
 """Counts a model's weights by what meets them, for the benchmarks' limits."""
 
 from math import prod
+from statistics import fmean
 
 from fastdeploy_rocm.model_executor.layers.decoder import CausalLM
 from fastdeploy_rocm.model_executor.layers.linear import Linear
 from fastdeploy_rocm.model_executor.layers.mla import Absorbed
-from fastdeploy_rocm.model_executor.layers.mlp import GatedMLP
+from fastdeploy_rocm.model_executor.layers.mlp import Ffns, GatedMLP
 from fastdeploy_rocm.model_executor.layers.moe.moe import FusedMoE
+from fastdeploy_rocm.model_executor.layers.vocabulary import Vocabulary
 
 from .facts import ModelCost
 
 
+def _size(layer: Linear | Vocabulary | Ffns) -> tuple[int, int]:
+    """Weights and bytes, in all ranks' slices."""
+    if isinstance(layer, Ffns):
+        matrices = [layer.weights.gate_up, layer.weights.gate_up, layer.weights.down]
+    else:
+        matrices = [layer.weight]
+    each = fmean(matrix.coding.bytes_per_weight for matrix in matrices)
+    return layer.whole_size, round(layer.whole_size * each)
+
+
 def cost_of(model: CausalLM) -> ModelCost:
-    dense = expert = picks = 0
+    dense, expert, picks = [], (0, 0), 0
     for layer in model.layers.sublayers():
-        if isinstance(layer, Linear | Absorbed):
-            dense += layer.whole_size
+        if isinstance(layer, Linear):
+            dense.append(_size(layer))
+        elif isinstance(layer, Absorbed):
+            dense.append((layer.whole_size, 2 * layer.whole_size))
         elif isinstance(layer, GatedMLP):
-            dense += layer.ffn.whole_size
+            dense.append(_size(layer.ffn))
         elif isinstance(layer, FusedMoE):
-            shared = layer.shared_experts
-            dense += prod(layer.gate.shape) + (shared.whole_size if shared else 0)
-            expert = layer.experts.whole_size
+            dense.append((prod(layer.gate.shape), 2 * prod(layer.gate.shape)))
+            if layer.shared_experts:
+                dense.append(_size(layer.shared_experts))
+            expert = _size(layer.experts)
             picks += layer.top_k
-    return ModelCost(dense, model.lm_head.whole_size, expert, picks)
+    (weights, size), head = map(sum, zip(*dense, strict=True)), _size(model.lm_head)
+    return ModelCost(weights, head[0], expert[0], picks, size, head[1], expert[1])

@@ -21,11 +21,15 @@ class ModelCost:
     head: int
     expert: int  # in one routed expert
     picks: int  # routed experts that one token meets, in all layers
+    # The bytes of the first three, with their scales.
+    dense_bytes: int
+    head_bytes: int
+    expert_bytes: int
 
     def step(self, tokens: int, sampled: int, experts_read: int) -> Work:
         products = tokens * (self.dense + self.picks * self.expert) + sampled * self.head
-        weights = self.dense + experts_read * self.expert + (self.head if sampled else 0)
-        return Work(2 * products, 2 * weights)
+        weights = self.dense_bytes + experts_read * self.expert_bytes
+        return Work(2 * products, weights + (self.head_bytes if sampled else 0))
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.layers.decoder import CausalLM
 from fastdeploy_rocm.model_executor.layers.ffn_side import FfnSide
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
+from fastdeploy_rocm.model_executor.loader.quantization import Quantization
 from fastdeploy_rocm.model_executor.models import read_family
 from fastdeploy_rocm.model_executor.ops import probes
 
@@ -58,14 +59,17 @@ class ModelRunner:
             device.release_unused_memory()
             free = device.free_memory()
             try:
-                self._load(config, checkpoint, self._build(checkpoint, start), free)
+                quantization = Quantization.of(checkpoint, config.quantization)
+                self._load(config, checkpoint, self._build(checkpoint, start, quantization), free)
             except MemoryError:
                 raise ValueError(
                     f"too little memory: '{checkpoint.name}' does not fit "
                     f"the {format_bytes(free)} free"
                 ) from None
 
-    def _build(self, checkpoint: Checkpoint, start: Start | None) -> LoadPlan:
+    def _build(
+        self, checkpoint: Checkpoint, start: Start | None, quantization: Quantization
+    ) -> LoadPlan:
         groups, (config, family) = self.groups, read_family(checkpoint)
         groups.config.require_fit(config.shape)
         digest = hashlib.sha256(config.model_dump_json().encode()).hexdigest()[:12]
@@ -77,7 +81,8 @@ class ModelRunner:
         if groups.config.enable_eplb and (moe := config.moe):
             sizes = config.num_hidden_layers, moe.experts, moe.n_group
             self.balanced = RankExperts(groups, *sizes, start)
-        plan = LoadPlan(groups, self.balanced)
+        groups.require_agreement("their quantization", str(quantization))
+        plan = LoadPlan(groups, self.balanced, quantization)
         self.model = family(plan, config)
         return plan
 

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from server.running import COMPLETIONS, started, wait_until
-from tiny import edit_tensors
+from tiny import edit_tensors, make_fp8
 
 from fastdeploy_rocm import LLM, SamplingParams
 from fastdeploy_rocm.config import EngineConfig
@@ -63,6 +63,25 @@ def test_e1_e4_e7_moves_change_no_bit_and_take_no_memory(uneven_glm, settings):
             memory.append(max(each.memory_info().rss for each in ranks_under(os.getpid())))
         assert llm.eplb_stats.moved_experts > 300
         assert memory[-1] - memory[1] < 4 << 20
+
+
+@pytest.mark.parametrize("method", ["wint4", "fp8"])
+def test_scales_move_with_their_experts(uneven_glm, tmp_path, method):
+    folder = shutil.copytree(uneven_glm, tmp_path / "copy")
+    if method == "fp8":
+        make_fp8(folder, (8, 32))
+    expected = together(LLM(folder, quantization="wint4"))
+    settings = layout(dp=2, num_redundant_experts=4, quantization="wint4")
+    with LLM(folder, **settings, **EPLB, **SMALL) as llm:
+        keep_moving(llm)
+        while llm.eplb_stats.moved_experts < 50:
+            assert together(llm) == expected
+
+
+def test_fp8_experts_left_in_floats_without_notice_are_refused(uneven_glm, tmp_path):
+    folder = make_fp8(shutil.copytree(uneven_glm, tmp_path / "copy"), plain=["2.mlp.experts"])
+    with pytest.raises(ValueError, match="is not FP8: for EPLB"):
+        LLM(folder, **layout(dp=2), **EPLB)
 
 
 def test_it_follows_the_load_by_itself_and_saves_it_for_the_next_start(tiny, tmp_path, caplog):

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from tiny import TINY_MODELS, bits, interrupt_after, score
+from tiny import TINY_MODELS, bits, interrupt_after, make_fp8, score
 
 from fastdeploy_rocm import LLM, SamplingParams
 from fastdeploy_rocm.model_executor import ops
@@ -127,3 +127,10 @@ def test_a_deleted_model_returns_its_memory(tiny):
     gc.collect()
     gpu.release_unused_memory()
     assert gpu.free_memory() >= before - (2 << 20)
+
+
+@pytest.mark.parametrize("method", ["wint4", "fp8"])
+def test_quantised_models_match_the_cpu(moe_copy, method):
+    folder = make_fp8(moe_copy, (16, 32)) if method == "fp8" else moe_copy
+    gpu, cpu = on_gpu(folder, quantization="wint4"), LLM(folder, device="cpu", quantization="wint4")
+    assert np.abs(np.subtract(score(gpu, LONG[:80]), score(cpu, LONG[:80]))).mean() < 0.02

@@ -51,7 +51,6 @@ MISSING: dict[str, tuple[str, tuple[str, ...]]] = {
     "router": (_DISAGGREGATION, ()),
     "scheduler_name": (_DISAGGREGATION, ("local",)),
     "speculative_config": ("speculative decoding", ()),
-    "quantization": ("quantisation", ()),
     "kv_cache_dtype": ("a quantised KV cache", ("auto", "bfloat16")),
     "generation_config": ("sampling defaults other than the model's", ("auto",)),
     "enable_mm": ("multimodal input", ()),

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import cast
 
 import numpy as np
 from paddle import Tensor, nn
 
 from fastdeploy_rocm.model_executor import ops
+from fastdeploy_rocm.model_executor.loader.fp8 import Fp8Part
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
-from fastdeploy_rocm.model_executor.loader.stored import Part, StoredPart, chunks
+from fastdeploy_rocm.model_executor.loader.stored import Part, StoredPart, chunks, spans
+from fastdeploy_rocm.model_executor.ops.coding import Format
 from fastdeploy_rocm.model_executor.ops.linear import PANEL
 
 
@@ -26,15 +29,24 @@ def fp32_weight(plan: LoadPlan, parts: Sequence[Part]) -> Tensor:
 
 
 def load_packed(
-    plan: LoadPlan, parts: Sequence[Part], write: Callable[[Tensor, int], None]
+    plan: LoadPlan, parts: Sequence[Part], write: Callable[..., None], into: ops.PackedWeight
 ) -> None:
-    """Has loading call `write(bf16 rows, first row)` over these matrices, one below the other."""
+    """Has loading fill `into` with these matrices, one below the other.
+
+    That calls `write(bf16 rows, first row)`, or `write(codes, first row, scales=scales)` for FP8.
+    """
 
     def load(stored: list[StoredPart]) -> None:
-        for first_row, rows in chunks(stored, PANEL):
-            write(ops.bf16_tensor(rows), first_row)
+        if into.coding.format is not Format.FP8:
+            for first_row, rows in chunks(stored, PANEL):
+                write(ops.bf16_tensor(rows), first_row)
+            return
+        for first_row, pieces in spans(cast(list[Fp8Part], stored), PANEL):
+            read = [each.read_codes(start, stop, into.coding) for each, start, stop in pieces]
+            codes, scales = (ops.share_array(np.concatenate(x)) for x in zip(*read, strict=True))
+            write(codes, first_row, scales=scales)
 
-    plan.expect(parts, load)
+    plan.expect(parts, load, into)
 
 
 class Linear(nn.Layer):
@@ -44,8 +56,9 @@ class Linear(nn.Layer):
         super().__init__()
         self.whole_size = sum(prod(part.stored_shape) for part in weights)
         outputs, inputs = sum(part.shape[0] for part in weights), weights[0].shape[1]
-        self.weight, self.bias = ops.PackedWeight(outputs, inputs, device=plan.device), None
-        load_packed(plan, weights, self.weight.write)
+        coding = plan.quantization.coding(weights, "projection")
+        self.weight, self.bias = ops.PackedWeight(outputs, inputs, 1, plan.device, coding), None
+        load_packed(plan, weights, self.weight.write, self.weight)
         if bias:
             biases = [
                 Part(

@@ -63,7 +63,12 @@ class Absorbed(nn.Layer):
                 self.values.write(ops.bf16_tensor(rows[plain:]), matrix=head)
 
         whole = Part(f"{name}.weight", (config.num_attention_heads * size, latent))
-        plan.expect([whole.with_rows(range(heads.start * size, heads.stop * size))], load)
+        plan.expect(
+            [whole.with_rows(range(heads.start * size, heads.stop * size))],
+            load,
+            self.keys,
+            self.values,
+        )
 
 
 class LatentAttention(nn.Layer):

@@ -44,11 +44,16 @@ class Ffns:
         hidden, width = ffns[0].down.shape
         own = share(width, group.rank, group.world_size)
         self.whole_size = 3 * hidden * width  # of one
-        self.weights = weights = ops.PackedExperts(len(ffns), hidden, len(own), plan.device)
-        for slot, (gate, up, down) in enumerate(ffns):
-            load_packed(plan, [gate.with_rows(own)], partial(weights.write_gate, expert=slot))
-            load_packed(plan, [up.with_rows(own)], partial(weights.write_up, expert=slot))
-            load_packed(plan, [down.with_columns(own)], partial(weights.write_down, expert=slot))
+        gates, ups = ([ffn[i].with_rows(own) for ffn in ffns] for i in (0, 1))
+        downs = [ffn.down.with_columns(own) for ffn in ffns]
+        codings = (plan.quantization.coding(parts, "ffn") for parts in (gates + ups, downs))
+        self.weights = weights = ops.PackedExperts(
+            len(ffns), hidden, len(own), plan.device, *codings
+        )
+        for slot, (gate, up, down) in enumerate(zip(gates, ups, downs, strict=True)):
+            load_packed(plan, [gate], partial(weights.write_gate, expert=slot), weights.gate_up)
+            load_packed(plan, [up], partial(weights.write_up, expert=slot), weights.gate_up)
+            load_packed(plan, [down], partial(weights.write_down, expert=slot), weights.down)
 
     def run(self, x: Tensor, ids: Tensor | None = None, sparsity: int = 0) -> Tensor:
         return ops.expert_ffn(x, ids, self.weights, sparsity)

@@ -21,9 +21,10 @@ class Vocabulary(nn.Layer):
         self.group = group = plan.groups.logits
         self.vocab, self.whole_size, size = vocab, vocab * hidden, -(-vocab // group.world_size)
         self._own = range(vocab)[group.rank * size : (group.rank + 1) * size]
-        self.weight = ops.PackedWeight(size, hidden, device=plan.device)
-        whole = Part(f"{name}.weight", (vocab, hidden))
-        load_packed(plan, [whole.with_rows(self._own)], self.weight.write)
+        parts = [Part(f"{name}.weight", (vocab, hidden)).with_rows(self._own)]
+        coding = plan.quantization.coding(parts, "vocabulary")
+        self.weight = ops.PackedWeight(size, hidden, 1, plan.device, coding)
+        load_packed(plan, parts, self.weight.write, self.weight)
         self._mask: Tensor | None = None
 
     def mask_from(self, first_id: int) -> None:

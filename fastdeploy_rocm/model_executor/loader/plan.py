@@ -14,7 +14,10 @@ from tqdm import tqdm
 from fastdeploy_rocm.distributed import Groups
 from fastdeploy_rocm.eplb.rank_experts import RankExperts
 from fastdeploy_rocm.model_executor import ops
+from fastdeploy_rocm.model_executor.ops.coding import BF16, Format
 
+from .fp8 import Fp8Tensors
+from .quantization import Quantization
 from .stored import Part, StoredPart, StoredTensor, chunks, list_tensors
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
@@ -33,6 +36,7 @@ _Shared = TypeVar("_Shared")
 class _Step:
     parts: Sequence[Part]
     load: Load
+    into: tuple[ops.PackedWeight, ...]
 
     @property
     def bf16_bytes(self) -> int:
@@ -40,13 +44,19 @@ class _Step:
 
 
 class LoadPlan:
-    def __init__(self, groups: Groups, balanced: RankExperts | None = None) -> None:
+    def __init__(
+        self,
+        groups: Groups,
+        balanced: RankExperts | None = None,
+        quantization: Quantization | None = None,
+    ) -> None:
         # Which share of the weights the layers take, and where they put it.
         self.groups, self._is_own = groups, groups.has_attention
         self._shared: dict[type, Any] = {}
         self.balanced = balanced
         self.reserved_bytes = 0  # that layers have taken beside their weights
         self.view: View | None = None
+        self.quantization = quantization or Quantization()
         self._steps: list[_Step] = []
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._copies: dict[str, str] = {}
@@ -76,11 +86,14 @@ class LoadPlan:
         """These tensors must be there, whether or not this rank reads any of them."""
         self._shapes |= {part.name: part.stored_shape for part in parts}
 
-    def expect(self, parts: Sequence[Part], load: Load) -> None:
-        """`load` will be called, on some thread, with these parts in this order."""
+    def expect(self, parts: Sequence[Part], load: Load, *into: ops.PackedWeight) -> None:
+        """`load` will be called, on some thread, with these parts in this order.
+
+        It keeps them `into` packed weights, or else in fp32.
+        """
         self.check(parts)
         if self._is_own:
-            self._steps.append(_Step(parts, load))
+            self._steps.append(_Step(parts, load, into))
 
     def allow_copy(self, name: str, of: str) -> None:
         """A tied tensor may be stored twice, provided that the two are equal."""
@@ -91,22 +104,28 @@ class LoadPlan:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(step.bf16_bytes for step in self._steps)
+        """What this rank holds, with scales and padding. It is known before `run`."""
+        packed = {weight for step in self._steps for weight in step.into}
+        in_fp32 = sum(2 * step.bf16_bytes for step in self._steps if not step.into)
+        return in_fp32 + sum(weight.nbytes for weight in packed)
 
     def run(self, files: Sequence[Path], threads: int) -> None:
         stored = list_tensors(files)
         if self.view:
             copies = {name: self._shapes[of] for name, of in self._copies.items()}
             stored = self.view(stored, self._shapes | copies)
-        self._check(stored)
+        given = self.quantization.fp8
+        fp8 = Fp8Tensors(stored, given.weight_block_size if given else None)
+        self._check(stored, fp8)
+        self._keep_floats(fp8)
 
         def load(step: _Step) -> int:
-            step.load([StoredPart(stored[part.name], part) for part in step.parts])
+            step.load([fp8.open(part) for part in step.parts])
             return step.bf16_bytes
 
         progress = tqdm(
             desc="Loading weights",
-            total=self.weight_bytes,
+            total=sum(step.bf16_bytes for step in self._steps),
             unit="B",
             unit_scale=True,
             leave=False,
@@ -116,10 +135,30 @@ class LoadPlan:
             for loaded in pool.map(load, self._steps):
                 progress.update(loaded)
 
-    def _check(self, stored: dict[str, StoredTensor]) -> None:
+    def _keep_floats(self, fp8: Fp8Tensors) -> None:
+        """An FP8 checkpoint need not list the tensors that it left in floats."""
+        for step in self._steps:
+            plain = [part.name for part in step.parts if part.name not in fp8]
+            for weight in step.into if plain else ():
+                if weight.coding.format is not Format.FP8:
+                    continue
+                if self.balanced and self.balanced.moves(weight.data):
+                    raise ValueError(
+                        f"expert tensor '{plain[0]}' is not FP8: for EPLB to move it, "
+                        "config.json must list its layer's experts in modules_to_not_convert"
+                    )
+                weight.reset(BF16)
+
+    def _check(self, stored: dict[str, StoredTensor], fp8: Fp8Tensors) -> None:
         wanted = dict(self._shapes)
         copies = {name: of for name, of in self._copies.items() if name in stored}
         wanted |= {name: wanted[of] for name, of in copies.items()}
+        scales = [
+            fp8.scales_of(Part(*each))
+            for each in wanted.items()
+            if each[0] in fp8 and len(each[1]) > 1
+        ]
+        wanted |= {part.name: part.stored_shape for part in scales}
         _refuse([name for name in wanted if name not in stored], "lacks")
         extra = sorted(stored.keys() - wanted.keys())
         _refuse(
@@ -132,10 +171,10 @@ class LoadPlan:
                     f"tensor '{name}' has shape {list(tensor.shape)}, "
                     f"but config.json implies {list(shape)}"
                 )
-            if tensor.dtype not in FLOAT_TYPES:
+            if tensor.dtype not in FLOAT_TYPES and name not in fp8:
                 raise ValueError(f"tensor '{name}' is {tensor.dtype}, not {'/'.join(FLOAT_TYPES)}")
         for name, of in copies.items():
-            both = (StoredPart(stored[each], Part(each, wanted[of])) for each in (name, of))
+            both = (fp8.open(Part(each, wanted[of])) for each in (name, of))
             pairs = zip(*(chunks([each]) for each in both), strict=True)
             if not all(np.array_equal(copy, original) for (_, copy), (_, original) in pairs):
                 raise ValueError(f"config.json ties tensor '{name}' to '{of}', but the two differ")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ml_dtypes  # noqa: F401  (gives NumPy, and so safetensors, a bfloat16)
 import numpy as np
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 CHUNK_ELEMENTS = 1 << 22
+
+Stored = TypeVar("Stored", bound="StoredPart")
 
 
 @dataclass(frozen=True)
@@ -108,14 +110,26 @@ def list_tensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def chunks(tensors: Sequence[StoredPart], multiple: int = 1) -> Iterator[tuple[int, NDArray[Any]]]:
-    """(offset, rows) over the tensors joined on their first axis; offsets divide by `multiple`."""
+def spans(
+    tensors: Sequence[Stored], multiple: int = 1
+) -> Iterator[tuple[int, list[tuple[Stored, int, int]]]]:
+    """Cuts the tensors, joined on their first axis, at offsets that divide by `multiple`.
+
+    Yields each offset, with the (tensor, start, stop) that lie between it and the next.
+    """
     step = multiple * max(1, CHUNK_ELEMENTS // (multiple * math.prod(tensors[0].shape[1:])))
     for offset in range(0, sum(tensor.shape[0] for tensor in tensors), step):
         parts, start = [], offset
         for tensor in tensors:
             first, last = max(0, start), min(tensor.shape[0], start + step)
             if first < last:
-                parts.append(tensor.read(first, last))
+                parts.append((tensor, first, last))
             start -= tensor.shape[0]
+        yield offset, parts
+
+
+def chunks(tensors: Sequence[StoredPart], multiple: int = 1) -> Iterator[tuple[int, NDArray[Any]]]:
+    """(offset, rows) for each of the spans."""
+    for offset, pieces in spans(tensors, multiple):
+        parts = [tensor.read(start, stop) for tensor, start, stop in pieces]
         yield offset, parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=np.float32)

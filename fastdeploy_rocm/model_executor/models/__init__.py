@@ -36,7 +36,6 @@ FAMILIES: dict[str, tuple[type[DecoderConfig], Callable[[LoadPlan, Any], CausalL
 class _Identity(BaseModel):
     architectures: list[str] | None = None
     model_type: str | None = None
-    quantization_config: dict[str, Any] | None = None
 
 
 def read_family(
@@ -50,9 +49,5 @@ def read_family(
             f"'{checkpoint.name}' has the unsupported architecture {name!r}; "
             f"config.json's architectures must name one of {', '.join(FAMILIES)}"
         )
-    if identity.quantization_config:
-        given = identity.quantization_config  # the second key is that of -Paddle checkpoints
-        method = given.get("quant_method") or given.get("quantization", "an unnamed method")
-        raise ValueError(f"'{checkpoint.name}' is quantised with {method}, which is not supported")
     config_class, model_class = FAMILIES[name]
     return checkpoint.read("config.json", config_class), model_class

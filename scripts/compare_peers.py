@@ -4,8 +4,9 @@
         --peer llama.cpp=llama.cpp/build/bin --peer ik_llama.cpp=ik_llama.cpp/build/bin
 
 A peer's folder holds llama-bench and llama-batched-bench, and the GGUF file is the same model in
-bf16. A peer runs with and without flash attention, repacks its weights if it can, and is credited
-with its best round. It picks its own tokens, which wake fewer experts than text does.
+bf16, or with --quantization in Q8_0 for wint8 and Q4_0 for wint4. A peer runs with and without
+flash attention, repacks its weights if it can, and is credited with its best round. It picks its
+own tokens, which wake fewer experts than text does.
 """
 
 import argparse
@@ -80,6 +81,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--quantization", choices=["wint8", "wint4"])
     parser.add_argument("--gguf", type=Path, required=True)
     parser.add_argument(
         "--peer", type=Peer.parse, action="append", required=True, metavar="NAME=FOLDER"
@@ -87,7 +89,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    llm = LLM(arguments.model, device="cpu", enable_prefix_caching=False)
+    llm = LLM(
+        arguments.model,
+        device="cpu",
+        quantization=arguments.quantization,
+        enable_prefix_caching=False,
+    )
     machine = Machine(llm.core)
     rates: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     best: dict[str, Phase] = {}

@@ -76,6 +76,11 @@ class EngineConfig(ParallelConfig):
     quantization: Annotated[Literal["wint8", "wint4"] | None, BeforeValidator(_method)] = None
     """wint8 or wint4: round the weights while loading. A checkpoint's own quantisation wins."""
 
+    load_format: Annotated[Literal["auto", "safetensors", "dummy"], BeforeValidator(_lower)] = (
+        "auto"
+    )
+    """dummy runs config.json on random weights, for benchmarks."""
+
     device: Annotated[Literal["auto", "cpu", "rocm"], BeforeValidator(_lower)] = "auto"
     """cpu, rocm for an AMD GPU, or auto for a GPU if there is one."""
 

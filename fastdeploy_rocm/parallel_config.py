@@ -262,7 +262,9 @@ class ParallelConfig(Settings):
                     "ranks, with moe_comm=auto"
                 )
         if (self.eplb.num_redundant_experts or self.eplb.load_file) and not self.enable_eplb:
-            raise ValueError("redundant experts and a load file need enable_eplb")
+            raise ValueError(
+                "redundant experts and a load file need enable_eplb, as a setting of its own"
+            )
         return self
 
     def require_fit(self, model: ModelShape) -> None:
@@ -271,7 +273,7 @@ class ParallelConfig(Settings):
             return
         if self.afd_config:
             raise ValueError(
-                f"{fault}; afd_config works with tensor_parallel_size=1 and one FFN rank"
+                f"{fault}; under AFD, TP must suit the heads and num_ffn_ranks divide the experts"
             )
         tp, world, ep = self.tensor_parallel_size, self.world_size, self.enable_expert_parallel
         options = [

@@ -73,6 +73,7 @@ if __name__ == "__main__":
     parser.add_argument("--prompts", type=int, default=16)
     parser.add_argument("--input-len", type=int, default=64)
     parser.add_argument("--output-len", type=int, default=32)
+    parser.add_argument("--warm-up", type=int, default=1, help="Rounds that are not counted.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--repeat", metavar="TEXT", help="Fill the prompts with this: a skewed load."
@@ -93,8 +94,9 @@ if __name__ == "__main__":
         prompts = [(tokenizer.encode(arguments.repeat, False) * size)[:size]] * len(prompts)
     params = SamplingParams(temperature=0, max_tokens=arguments.output_len, ignore_eos=True)
     rounds = [
-        [time_round(llm, prompts, params) for llm in llms] for _ in range(1 + arguments.rounds)
-    ][1:]
+        [time_round(llm, prompts, params) for llm in llms]
+        for _ in range(arguments.warm_up + arguments.rounds)
+    ][arguments.warm_up :]
     for index, (llm, layout) in enumerate(zip(llms, arguments.layouts, strict=True)):
         print(json.dumps(layout), describe(llm), sep="\n  ")
         for phase in rounds[0][0]:

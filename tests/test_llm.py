@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -201,3 +203,14 @@ def test_dropping_an_llm_frees_its_weights(moe_copy):
     del llm
     gc.collect()
     assert model() is None
+
+
+def test_a_model_loaded_by_another_thread_before_paddle_runs_in_the_main_one(tiny):
+    script = (
+        "import sys; from concurrent.futures import ThreadPoolExecutor; "
+        "from fastdeploy_rocm import LLM, SamplingParams; "
+        "llm = ThreadPoolExecutor(1).submit(LLM, sys.argv[1]).result(); "
+        "print(llm.generate('a', SamplingParams(max_tokens=2))[0].finished)"
+    )
+    command = [sys.executable, "-c", script, tiny["tiny_llama"]]
+    assert subprocess.run(command, capture_output=True, text=True).stdout == "True\n"

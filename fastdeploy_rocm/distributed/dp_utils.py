@@ -40,6 +40,8 @@ def exchange_counts(
     group: Group, tokens: int, requests: int, phase: MoEPhase, outputs: int | None = None
 ) -> StepCounts:
     """A step's one exchange on the host. Ranks without tokens take part too."""
+    if not isinstance(phase, MoEPhase):
+        raise ValueError(f"phase must be a config.MoEPhase, not {phase!r}")
     own = (
         tokens,
         requests,

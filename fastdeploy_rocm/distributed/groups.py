@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -100,7 +101,8 @@ def init(device: str = "auto", **layout: Any) -> Groups:
     """The groups of a script under mpiexec. Keywords are those of `LLM` for ranks.
 
     By default every rank is a replica, under expert parallelism. On a GPU, the n-th rank of a host
-    makes rocm:n Paddle's device; on the CPU, a host's ranks share out its cores.
+    makes rocm:n Paddle's device; on the CPU, a host's ranks share out its cores. An uncaught
+    exception on one rank then ends them all.
     """
     from mpi4py import MPI
 
@@ -124,9 +126,23 @@ def init(device: str = "auto", **layout: Any) -> Groups:
     per_host = host.Get_size()
     if places.tolist() != [[per_host, rank % per_host] for rank in range(size)]:
         raise ValueError("each host must run the same number of ranks, numbered in one run")
+    _abort_after_errors()
     _current = take_place(config, comm.Get_rank(), [n // per_host for n in range(size)], device)
     _current.meet(comm.Dup())
     return _current
+
+
+def _abort_after_errors() -> None:
+    """Or a rank that raised would wait, as it exits, for the others, which wait for it."""
+    from mpi4py.run import set_abort_status
+
+    report = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        set_abort_status(1)
+        report(kind, error, traceback)
+
+    sys.excepthook = hook
 
 
 def take_place(

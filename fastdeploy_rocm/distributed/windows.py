@@ -13,6 +13,10 @@ class Windows:
 
     def __init__(self, group: Group, size: int) -> None:
         self._group, device = group, group.device
+        if len(set(group.gather_arrays(size))) > 1:
+            raise ValueError(
+                "the ranks differ in num_max_dispatch_tokens_per_rank, the hidden size or top-k"
+            )
         self.mapped: dict[int, Tensor] = {}
         handle, fault = bytes(peer_memory.HANDLE_BYTES), None
         try:

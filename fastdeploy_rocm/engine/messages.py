@@ -98,8 +98,8 @@ def explain(error: BaseException) -> str:
 def python_command(module: str, *arguments: str) -> list[str]:
     """Runs a module of the package that this process imported, wherever it is started from."""
     boot = (
-        f"import runpy, sys; sys.path[:] = {list(map(str, sys.path))!r}; "
-        f"runpy.run_module({module!r}, run_name='__main__')"
+        f"module = {module!r}; import runpy, sys; "  # first, where ps shows it
+        f"sys.path[:] = {list(map(str, sys.path))!r}; runpy.run_module(module, run_name='__main__')"
     )
     return [sys.executable, "-c", boot, *arguments]
 

@@ -92,6 +92,15 @@ class RankExperts:
     def _form(self, layer: int) -> object:
         return tuple((tuple(each.shape), each.dtype) for each in self._weights[layer])
 
+    def touch_buffers(self) -> None:
+        """Spares the first move its page faults."""
+        alone, whole = self._group.block(1), [(0, self._slots)]
+        for layer in {self._form(layer): layer for layer in self._weights}.values():
+            for held, buffer in zip(
+                self._weights[layer], self._buffers[self._form(layer)], strict=True
+            ):
+                alone.send(held, whole)(buffer, whole)
+
     def finish_loading(self) -> ExpertFacts:
         """What has been counted until now was warm-up."""
         layers = sorted(self._weights)

@@ -42,3 +42,6 @@ if paddle.__version__ != PADDLE_VERSION:
         f"found paddlepaddle {paddle.__version__}, but fastdeploy_rocm supports only "
         f"{PADDLE_VERSION}: pip install paddlepaddle=={PADDLE_VERSION}"
     )
+
+# Only the thread that imported Paddle holds this, and without it all threads are in static mode.
+_eager_mode = paddle.base.framework.global_var._functional_dygraph_context_manager

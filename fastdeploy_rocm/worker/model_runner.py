@@ -1,6 +1,5 @@
 """Owns one rank's part of a model and of its KV cache, and runs one step at a time."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,17 +12,15 @@ from fastdeploy_rocm.distributed import Groups
 from fastdeploy_rocm.distributed.dp_utils import StepCounts, exchange_counts
 from fastdeploy_rocm.distributed.group import spans_of
 from fastdeploy_rocm.eplb.orders import Start
-from fastdeploy_rocm.eplb.rank_experts import RankExperts
 from fastdeploy_rocm.host import format_bytes, usable_cores
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.layers.decoder import CausalLM
 from fastdeploy_rocm.model_executor.layers.ffn_side import FfnSide
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
-from fastdeploy_rocm.model_executor.loader.quantization import Quantization
-from fastdeploy_rocm.model_executor.models import read_family
 from fastdeploy_rocm.model_executor.ops import probes
 
 from .budget import Allowance, StepCost, gpu_allowance, host_allowance, plan_cache
+from .building import build, for_serving
 from .cost import cost_of
 from .decode_graphs import DecodeGraphs, padded_step, with_layouts
 from .exit_gate import ExitGate
@@ -32,9 +29,6 @@ from .sampler import Sampler, working_bytes
 from .stages import split
 from .staging import BatchBuilder
 from .step import Chunk, ChunkResult
-
-# In a server a prompt's chunk holds up every stream, so by default it lasts about a second or less.
-SERVING_TOKENS_ON_CPU, SERVING_TOKENS_ON_GPU = 256, 4096
 
 
 class ModelRunner:
@@ -52,39 +46,19 @@ class ModelRunner:
         ops.set_num_threads(self.num_threads)
         self.groups, self._gate, self._meet = groups, ExitGate(self), meet
         self.device = device = groups.device
-        if serving and "max_num_batched_tokens" not in config.model_fields_set:
-            tokens = SERVING_TOKENS_ON_GPU if device.is_gpu else SERVING_TOKENS_ON_CPU
-            config = config.revalidated(max_num_batched_tokens=max(tokens, 2 * config.max_num_seqs))
+        config = for_serving(config, device.is_gpu) if serving else config
         with device.lock:
             device.release_unused_memory()
             free = device.free_memory()
             try:
-                quantization = Quantization.of(checkpoint, config.quantization)
-                self._load(config, checkpoint, self._build(checkpoint, start, quantization), free)
+                self.model, plan = build(config, checkpoint, groups, start)
+                self.balanced = plan.balanced
+                self._load(config, checkpoint, plan, free)
             except MemoryError:
                 raise ValueError(
                     f"too little memory: '{checkpoint.name}' does not fit "
                     f"the {format_bytes(free)} free"
                 ) from None
-
-    def _build(
-        self, checkpoint: Checkpoint, start: Start | None, quantization: Quantization
-    ) -> LoadPlan:
-        groups, (config, family) = self.groups, read_family(checkpoint)
-        groups.config.require_fit(config.shape)
-        digest = hashlib.sha256(config.model_dump_json().encode()).hexdigest()[:12]
-        groups.require_agreement("the digest of their config.json", digest)
-        if groups.config.num_max_dispatch_tokens_per_rank is None:
-            tokens = config.num_max_dispatch_tokens_per_rank
-            groups.config = groups.config.revalidated(num_max_dispatch_tokens_per_rank=tokens)
-        self.balanced = None
-        if groups.config.enable_eplb and (moe := config.moe):
-            sizes = config.num_hidden_layers, moe.experts, moe.n_group
-            self.balanced = RankExperts(groups, *sizes, start)
-        groups.require_agreement("their quantization", str(quantization))
-        plan = LoadPlan(groups, self.balanced, quantization)
-        self.model = family(plan, config)
-        return plan
 
     def _load(
         self, config: EngineConfig, checkpoint: Checkpoint, plan: LoadPlan, free: int
@@ -96,10 +70,16 @@ class ModelRunner:
         token_bytes, held = model.cache_bytes_per_token(), plan.weight_bytes + plan.reserved_bytes
         self._side: CausalLM | FfnSide = model if groups.has_attention else FfnSide(model)
         neighbours = groups.world.within_host
+
+        def read_weights() -> None:
+            if config.load_format == "dummy":
+                return plan.fill_randomly()
+            return plan.run(checkpoint.weight_files(), self.num_threads)
+
         if self._meet:
             if not device.is_gpu:
                 host_allowance(held, free // neighbours.world_size)
-            plan.run(checkpoint.weight_files(), self.num_threads)
+            read_weights()
             self._meet()
         if isinstance(device, ops.Gpu):
             allowance = self._measure_allowance(device, config, sequences, free)
@@ -112,7 +92,7 @@ class ModelRunner:
             config, context, token_bytes, replace(allowance, size=int(sizes.min()))
         )
         if not self._meet:
-            plan.run(checkpoint.weight_files(), self.num_threads)
+            read_weights()
 
         length, block_size = self.budget.max_model_len, config.block_size
         room = tokens, sequences, -(-length // block_size), block_size
@@ -127,6 +107,8 @@ class ModelRunner:
         if groups.world.gather_arrays(config.uses_graphs and device.can_replay).all():
             forward = partial(self._side.forward, caches=self._caches)
             self._graphs = DecodeGraphs(groups, forward, self._builders, sequences)
+        if self.balanced:
+            self.balanced.touch_buffers()
         self.facts = Facts(
             device=str(device),
             is_gpu=device.is_gpu,

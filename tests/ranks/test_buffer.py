@@ -55,6 +55,8 @@ def test_bad_calls_are_refused_by_name():
         ((x, ids[:1], None, 4, 3), r"topk_idx must be paddle.int64 \[2, \*\]"),
         ((x, ids, weights, 4, 3), "expertwise_scale"),
         ((x, ids, None, 4, 0), "0 experts"),
+        ((x, ids, None, 4, 1), "between -1 and 0"),
+        ((x, ids * 0, None, 4, 3), "one expert twice"),
     ]:
         with pytest.raises(ValueError, match=message):
             buffer.low_latency_dispatch(*arguments)
@@ -73,3 +75,11 @@ def test_the_example_script_drives_both_runners():
     assert printed.count("same bits as one rank") == 4
     assert "prefill" in printed
     assert "decode" in printed
+
+
+def test_an_exception_on_one_rank_ends_the_job():
+    script = (
+        "from fastdeploy_rocm import distributed as d; g = d.init().ep; 1 / g.rank; g.barrier()"
+    )
+    with pytest.raises(AssertionError, match="ZeroDivisionError"):
+        on_ranks(2, "-c", script)

@@ -159,6 +159,7 @@ class Buffer:
     ) -> tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Route | None, EventOverlap]:
         """Sends each token once to each rank that it picks, and to another host only once.
 
+        It needs `topk_idx`, and of the layout `num_tokens_per_expert`.
         Returns the T' received tokens in the order of their ranks; their picks as local ids, with
         -1 and weight 0 for other ranks'; each local slot's picks, rounded up to `expert_alignment`;
         and the handle. With a handle, the same tokens' new rows are sent, and only they return.
@@ -253,6 +254,10 @@ class Buffer:
             raise ValueError(
                 f"{tokens} tokens exceed num_max_dispatch_tokens_per_rank of {capacity}"
             )
+        if not group.device.is_gpu and by_expert:  # a GPU, and a graph, would have to wait for it
+            ids = np.sort(self._picks_on_host(topk_idx, num_experts))
+            if ((ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] >= 0)).any():
+                raise ValueError("a token picks one expert twice")
         planes = ops.quantize_fp8(x, *fp8) if fp8 else (x,)
         sent = group.device.empty([tokens, group.hosts], paddle.bool) if two_stage else None
         delivery, hook = self._low_latency.dispatch(

@@ -1,5 +1,6 @@
 """Runs a workload between measurements of the machine, and reports both."""
 
+import random
 import statistics
 from dataclasses import dataclass
 from typing import Any
@@ -72,7 +73,11 @@ class Result:
 def run_benchmark(llm: LLM, workload: Workload) -> Result:
     if workload.input_len + workload.output_len > llm.max_model_len:
         raise ValueError(f"input_len + output_len exceeds max_model_len of {llm.max_model_len}")
-    prompts = text_prompts(llm.tokenizer, workload.requests, workload.input_len)
+    if llm.config.load_format == "dummy":  # whose experts no text wakes more than another
+        draw, ids = random.Random(0).choices, range(llm.core.facts.vocab_size)
+        prompts = [draw(ids, k=workload.input_len) for _ in range(workload.requests)]
+    else:
+        prompts = text_prompts(llm.tokenizer, workload.requests, workload.input_len)
     params = SamplingParams(
         max_tokens=workload.output_len,
         ignore_eos=True,

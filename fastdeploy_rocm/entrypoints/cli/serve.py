@@ -4,17 +4,28 @@ import argparse
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+from pydantic import ByteSize, Field
 
 from fastdeploy_rocm.config import EngineConfig, read_settings
 from fastdeploy_rocm.entrypoints.openai import peer_flags
 from fastdeploy_rocm.entrypoints.openai.settings import ReplyConfig, ServerConfig
+from fastdeploy_rocm.validation import Settings
 
-from .flags import add_engine_flags, add_flags
-from .terminal import notify
+from .flags import add_engine_flags, add_flags, given
+from .terminal import notify, show
 
 _PEER_SETTINGS = [*peer_flags.NO_JOB, *peer_flags.MISSING]
 _Config = TypeVar("_Config", bound=ReplyConfig)
+
+
+class _DryRun(Settings):
+    dry_run: bool = False
+    """Print each rank's memory, from config.json alone, and exit."""
+
+    device_memory: Annotated[ByteSize, Field(ge=1 << 20)] | None = None
+    """Plan for GPUs of this size, such as 192GB; for hosts with --device cpu. Default: this one."""
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -22,6 +33,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     serve = add_parser("serve", help=summary, description=summary)
     serve.set_defaults(run=_serve)
     add_flags(serve, "server", ServerConfig)
+    add_flags(serve, "memory plan", _DryRun)
 
     summary = "Answer a JSONL file in OpenAI's batch format."
     batch = add_parser("run-batch", help=summary, description=summary)
@@ -67,6 +79,15 @@ def _settings(arguments: argparse.Namespace, own: type[_Config]) -> tuple[Engine
 
 def _serve(arguments: argparse.Namespace) -> int:
     engine, config = _settings(arguments, ServerConfig)
+    plan = _DryRun(**given(arguments, _DryRun))
+    if plan.dry_run:
+        from fastdeploy_rocm.worker.dry_run import dry_run
+
+        for line in dry_run(engine, plan.device_memory):
+            show(f"{line}\n")
+        return 0
+    if plan.device_memory:
+        raise ValueError("--device-memory is for --dry-run")
     from fastdeploy_rocm.engine.ranks.meeting import follow, follows
     from fastdeploy_rocm.entrypoints.openai.server import serve
 

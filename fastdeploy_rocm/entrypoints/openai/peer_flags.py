@@ -23,7 +23,6 @@ NO_JOB = {
     "enable_log_requests": "requests are never logged",
     "uvicorn_log_level": "only failures are logged",
     "tokenizer_mode": "the model's files decide",
-    "load_format": "safetensors are always used",
     "chat_template_content_format": "text parts are always joined",
     "enable_logprob": "log-probabilities are always available",
     "enable_auto_tool_choice": _ALWAYS,

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from tqdm import tqdm
@@ -16,6 +16,7 @@ from fastdeploy_rocm.eplb.rank_experts import RankExperts
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.ops.coding import BF16, Format
 
+from . import dummy
 from .fp8 import Fp8Tensors
 from .quantization import Quantization
 from .stored import Part, StoredPart, StoredTensor, chunks, list_tensors
@@ -134,6 +135,13 @@ class LoadPlan:
         with progress, ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
             for loaded in pool.map(load, self._steps):
                 progress.update(loaded)
+
+    def fill_randomly(self) -> None:
+        for weight in {weight for step in self._steps for weight in step.into}:
+            dummy.fill(weight)
+        for step in self._steps:
+            if not step.into:
+                step.load(cast(list[StoredPart], list(map(dummy.RandomPart, step.parts))))
 
     def _keep_floats(self, fp8: Fp8Tensors) -> None:
         """An FP8 checkpoint need not list the tensors that it left in floats."""

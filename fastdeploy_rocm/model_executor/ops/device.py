@@ -40,7 +40,7 @@ class Device:
         self.experts_read = self.zeros([1], np.int64)
 
     def __str__(self) -> str:
-        return f"{isa()}, {num_threads()} threads"
+        return f"{isa()}, {num_threads()} thread{'s' * (num_threads() > 1)}"
 
     def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
         return run_op("fd_new_zeros", self.like, share_array(np.zeros(1, dtype)), list(shape))[0]

@@ -438,6 +438,7 @@ class EPDecoderRunner(EPRunner):
         quant_group_size: int = 128,
         meanwhile: Hook = None,
     ) -> Tensor:
+        """The rows of the dispatch's layout, and this rank's own picks -> [T, H], weighted."""
         engine, picks = self.ep_engine, (ffn_out, topk_idx, topk_weights)
         combined, hook = (
             engine.low_latency_combine_two_stage(*picks, False, quant_group_size, handle)

@@ -47,7 +47,7 @@ class _EngineProcess:
         self._by_id: dict[int, Sequence] = {}
         self._ids: dict[Sequence, int] = {}
         self._unannounced: set[Sequence] = set()
-        self._is_loaded = False
+        self._is_loaded = self._is_closing = False
         self._step_deadline = math.inf
 
     def run(self) -> NoReturn:
@@ -80,10 +80,13 @@ class _EngineProcess:
         try:
             loop()
         except EOFError:
+            self._is_closing = True
             if self._is_loaded:
                 self._core.close()
             os._exit(0)
         except BaseException as error:
+            if self._is_closing:  # which broke off a step, and exits when it has finished
+                threading.Event().wait()
             self._channel.send(Failed(explain(error)))
         os._exit(1)
 

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from server.running import COMPLETIONS, started, wait_until
-from tiny import edit_tensors, make_fp8
+from tiny import DATA, edit_tensors, make_fp8
 
 from fastdeploy_rocm import LLM, SamplingParams
 from fastdeploy_rocm.config import EngineConfig
@@ -253,3 +253,16 @@ assert found == together(LLM(sys.argv[1], **common), count=5, longest=24)
 
 def test_e5_two_rocm_ranks_move_experts_under_their_graphs(tiny):
     run_on_rocm(ON_ROCM, tiny["tiny_granite_moe"])
+
+
+@pytest.mark.parametrize("form", ["bf16", "fp8", "wint4"])
+def test_e1_deepseeks_scales_move_with_their_experts(tmp_path, form):
+    folder = shutil.copytree(DATA / "tiny_deepseek_v3", tmp_path / "model")
+    if form == "fp8":
+        make_fp8(folder, block=(32, 32))
+    settings = {"quantization": form} if form == "wint4" else {}
+    ranks = layout(dp=2 if form == "wint4" else 4, **EPLB, num_redundant_experts=4)
+    with LLM(folder, **settings, **ranks, **SMALL) as llm:
+        keep_moving(llm)
+        assert together(llm) == together(LLM(folder, **settings))
+        assert llm.eplb_stats.moved_experts > 20

@@ -102,9 +102,9 @@ class RankCore:
 
     def close(self) -> None:
         self._fatal = self._fatal or "the model has been closed"
-        self._stop(None)
         if self.balancer:
             self.balancer.save()
+        self._stop(None)
 
     @property
     def is_ready(self) -> bool:

@@ -12,28 +12,9 @@ from fastdeploy_rocm.config import MoEPhase
 from fastdeploy_rocm.distributed import deep_ep, groups
 
 from . import moe
+from .ep_manager import DeepEPBufferManager as DeepEPBufferManager
 
 Hook = Callable[[], None] | None
-
-
-class DeepEPBufferManager:
-    """Frees and remakes the buffer of the latest engine."""
-
-    _engine: ClassVar[Any] = None
-
-    @classmethod
-    def set_engine(cls, engine: "DeepEPEngine | None") -> None:
-        cls._engine = engine
-
-    @classmethod
-    def clear_buffer(cls) -> None:
-        if cls._engine is not None:
-            cls._engine.clear_deep_ep_buffer()
-
-    @classmethod
-    def recreate_buffer(cls) -> None:
-        if cls._engine is not None:
-            cls._engine.create_deep_ep_buffer()
 
 
 class DeepEPBuffer:

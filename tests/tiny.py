@@ -57,10 +57,11 @@ def score(llm, token_ids):
     ]
 
 
-def golden_errors(llm, folder):
+def golden_errors(llm, folder, tokens=None):
     """At each position, the distance from transformers' log-probability."""
     golden = json.loads((folder / "golden.json").read_text())
-    return np.abs(np.subtract(score(llm, golden["tokens"]), golden["logprobs"]))
+    found = score(llm, golden["tokens"][:tokens])
+    return np.abs(np.subtract(found, golden["logprobs"][: len(found)]))
 
 
 def bits(output):

@@ -114,8 +114,8 @@ Tensor Op::empty(DataType dtype, const Shape& shape) const {
     // Paddle's allocating kernel for plugins does not know the type.
     const Tensor plain = empty(DataType::UINT8, shape);
     const auto& dense = *static_cast<phi::DenseTensor*>(plain.impl().get());
-    return Tensor(std::make_shared<phi::DenseTensor>(
-        dense.Holder(), phi::DenseTensorMeta(dtype, dense.dims())));
+    return Tensor(std::make_shared<phi::DenseTensor>(dense.Holder(),
+                                                     phi::DenseTensorMeta(dtype, dense.dims())));
   }
   if (gpu_) return paddle::experimental::empty(shape, dtype, place_);
   Buffer buffer;

@@ -1,6 +1,5 @@
 """Runs a module's function on several ranks under mpiexec, and requests on several layouts."""
 
-import json
 import os
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 from standin import kernels
-from tiny import bits, score
+from tiny import bits, golden_errors
 
 from fastdeploy_rocm import SamplingParams
 
@@ -84,10 +83,8 @@ def alone(llm, **sizes):
     return [bits(llm.generate(*each)[0]) for each in zip(*requests(**sizes), strict=True)]
 
 
-def golden_error(llm, folder, tokens=600):
-    golden = json.loads((folder / "golden.json").read_text())
-    found = score(llm, golden["tokens"][:tokens])
-    return np.abs(np.subtract(found, golden["logprobs"][: len(found)])).mean()
+def golden_error(llm, folder, tokens=None):
+    return golden_errors(llm, folder, tokens).mean()
 
 
 def ranks_under(pid):

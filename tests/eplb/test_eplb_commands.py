@@ -186,7 +186,7 @@ def test_a_report_does_not_overwrite_its_source(cli, saved):
 def test_a_recorded_trace_holds_every_token_and_can_be_drawn(cli, tiny, tmp_path):
     llm = LLM(tiny["tiny_granite_moe"], enforce_eager=True, enable_prefix_caching=False)
     ids = record(llm, [[5, 6, 7, 8, 9], [5, 6, 7]])
-    assert ids.shape[:2] == (llm.runner.model.config.num_hidden_layers, 8)
+    assert ids.shape[:2] == (llm.core.runner.model.config.num_hidden_layers, 8)
     assert_array_equal(ids[:, :3], ids[:, 5:])
     output = tmp_path / "page.html"
     assert cli("eplb", "report", write_trace(tmp_path, ids), "-o", output, "--ep-size", 2)[0] == 0

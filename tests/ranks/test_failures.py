@@ -43,6 +43,15 @@ def test_p4_twenty_kills_under_load_change_no_token(tiny, caplog):
     assert caplog.text.count(" died") == caplog.text.count("running again") == 20
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell starts background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 def test_p4_a_frozen_rank_is_named_and_an_interrupted_call_loses_nothing(tiny, caplog):
     folder = tiny["tiny_granite_moe"]
     expected = together(LLM(folder))

@@ -70,7 +70,8 @@ def test_a_dense_model_with_biases_on_two_ranks(tiny):
     folder = tiny["tiny_llama"]
     with LLM(folder, **layout(tp=2, moe_comm="reduce_scatter")) as llm:
         assert golden_error(llm, folder) < 0.01
-        assert llm.core.facts.weight_bytes < 0.52 * LLM(folder).core.facts.weight_bytes
+        # Norms are whole on each rank, and the padding of packed weights counts.
+        assert llm.core.facts.weight_bytes < 0.55 * LLM(folder).core.facts.weight_bytes
 
 
 def test_fp8_dispatch_is_close_and_the_same_on_both_exchanges(glm, one_rank):

@@ -149,6 +149,11 @@ class ParallelConfig(Settings):
         return [share(self.world_size, host, self.hosts) for host in range(self.hosts)]
 
     @property
+    def host_of(self) -> list[int]:
+        """For each rank."""
+        return [host for host, ranks in enumerate(self.ranks_by_host) for _ in ranks]
+
+    @property
     def hosts(self) -> int:
         return len(self.ips or ()) or 1
 

@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from tiny import DATA, bits, edit_json, edit_tensors, score
+from tiny import DATA, bits, edit_json, edit_tensors, golden_errors, score
 
 from fastdeploy_rocm import LLM, SamplingParams
 from fastdeploy_rocm.model_executor.layers.rotary import RopeConfig
@@ -18,8 +18,7 @@ both = pytest.mark.parametrize("folder", [V2, V3], ids=["v2", "v3"])
 
 
 def errors(folder):
-    golden = json.loads((folder / "golden.json").read_text())
-    return np.abs(np.subtract(score(LLM(folder), golden["tokens"]), golden["logprobs"]))
+    return golden_errors(LLM(folder), folder)
 
 
 def settings_of(folder):

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from safetensors import deserialize
-from tiny import DATA, TINY_MODELS, bits, edit_json, edit_tensors, make_fp8, score
+from tiny import DATA, TINY_MODELS, bits, edit_json, edit_tensors, golden_errors, make_fp8, score
 
 from fastdeploy_rocm import LLM, SamplingParams
 from fastdeploy_rocm.checkpoint import Checkpoint
@@ -116,15 +116,8 @@ def test_other_kinds_of_fp8_are_refused_before_weights_are_read(moe_copy, settin
 @pytest.mark.parametrize("name", TINY_MODELS)
 @pytest.mark.parametrize(("method", "most"), [("wint8", 0.06), ("wint4", 0.4)])
 def test_rounded_models_are_near_and_keep_their_bits(tiny, name, method, most):
-    golden, llm = (
-        json.loads((tiny[name] / "golden.json").read_text()),
-        LLM(tiny[name], quantization=method),
-    )
-    assert (
-        most / 30
-        < np.abs(np.subtract(score(llm, golden["tokens"]), golden["logprobs"])).mean()
-        < most
-    )
+    llm = LLM(tiny[name], quantization=method)
+    assert most / 30 < golden_errors(llm, tiny[name]).mean() < most
     prompts = [TOKENS, TOKENS[3:20], [7]]
     params = SamplingParams(temperature=0, max_tokens=5, logprobs=2, prompt_logprobs=0)
     other = LLM(tiny[name], quantization=method, num_threads=3, max_num_batched_tokens=11)

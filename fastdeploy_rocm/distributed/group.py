@@ -72,10 +72,14 @@ class Group:
         return self.job.host_of[self.ranks[member]] == self.job.host_of[self.job.rank]
 
     @property
+    def has_windows(self) -> bool:
+        """Whether every member can write into every other's memory."""
+        return self.hosts == 1 and self.job.shares_memory
+
+    @property
     def has_fixed_exchange(self) -> bool:
         """Without shared memory a CPU gains nothing from fixed shapes, and sends no padding."""
-        near = self.hosts == 1 and self.job.shares_memory
-        return self.device.is_gpu or near or self.world_size == 1
+        return self.device.is_gpu or self.has_windows or self.world_size == 1
 
     @cached_property
     def within_host(self) -> "Group":

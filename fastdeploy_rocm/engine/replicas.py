@@ -29,7 +29,7 @@ class Replicas:
 
     def place(self) -> None:
         """Gives each sequence to the replica with the least work once it has that one too."""
-        if not self._queue:
+        if not (self._queue and any(each.has_room for each in self.schedulers)):
             return
         backlogs = {each: each.backlog(SEQUENCE_TOKENS) for each in self.schedulers}
         while self._queue and (free := [each for each in self.schedulers if each.has_room]):

@@ -59,8 +59,8 @@ def _step_bytes(config: EngineConfig, model: DecoderConfig, groups: Groups) -> i
 
 
 def _role(config: EngineConfig, checkpoint: Checkpoint, name: str, ranks: range) -> Role:
-    host_of = [host for host, own in enumerate(config.ranks_by_host) for _ in own]
-    groups = Groups(config, Group(Job(ops.cpu(), ranks[0], host_of), range(config.world_size)))
+    job = Job(ops.cpu(), ranks[0], config.host_of)
+    groups = Groups(config, Group(job, range(config.world_size)))
     model, plan = build(config, checkpoint, groups)
     moe, redundant, buffers = model.config.moe, 0, plan.reserved_bytes
     if moe and plan.balanced and groups.has_ffns:

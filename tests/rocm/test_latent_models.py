@@ -1,10 +1,7 @@
 """DeepSeek on a GPU."""
 
-import json
-
-import numpy as np
 import pytest
-from tiny import DATA, bits, score
+from tiny import DATA, bits, golden_errors
 
 from fastdeploy_rocm import LLM, SamplingParams
 
@@ -16,9 +13,7 @@ def on_gpu(name, **settings):
 
 @pytest.mark.parametrize(("name", "length"), [("tiny_deepseek_v2", 300), ("tiny_deepseek_v3", 100)])
 def test_matches_transformers(name, length):
-    golden = json.loads((DATA / name / "golden.json").read_text())
-    scores = np.array(score(on_gpu(name), golden["tokens"][:length]))
-    assert np.abs(scores - golden["logprobs"][: length - 1]).mean() < 0.03
+    assert golden_errors(on_gpu(name), DATA / name, length).mean() < 0.03
 
 
 def test_padded_graphs_and_chunks_give_the_same_bits():

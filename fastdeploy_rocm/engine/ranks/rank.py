@@ -111,7 +111,7 @@ class _Rank:
     def _load(self) -> "ModelRunner":
         begin = msgspec.json.decode(self._early, type=Begin) if self._early else self._await_begin()
         config = EngineConfig(**begin.settings)
-        host_of = [host for host, ranks in enumerate(config.ranks_by_host) for _ in ranks]
+        host_of = config.host_of
         per_host = host_of.count(host_of[self._rank])
         cores = max(1, usable_cores() // per_host)
         if (config.num_threads or cores) <= cores:

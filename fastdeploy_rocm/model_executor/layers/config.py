@@ -45,6 +45,7 @@ class DecoderConfig(BaseModel):
     masks_spare_logits: ClassVar[bool] = False
 
     may_rotate_in_part: ClassVar[bool] = False
+    rope_defaults: ClassVar[dict[str, float]] = {}
 
     vocab_size: Size
     hidden_size: Size
@@ -88,7 +89,8 @@ class DecoderConfig(BaseModel):
     @classmethod
     def _gather_rope(cls, values: dict[str, Any]) -> dict[str, Any]:
         """Rope settings are found at the top level, in rope_scaling and in rope_parameters."""
-        rope = {key: values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+        top = cls.rope_defaults | values
+        rope = {key: top.get(key) for key in ("rope_theta", "partial_rotary_factor")}
         for key in ("rope_parameters", "rope_scaling"):
             if not isinstance(values.get(key), dict | None):
                 raise ValueError(f"{key} must be an object")

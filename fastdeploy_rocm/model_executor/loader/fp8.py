@@ -44,7 +44,7 @@ class Fp8Part(StoredPart):
         self, start: int, stop: int, scaled: NDArray[Any]
     ) -> tuple[NDArray[Any], NDArray[Any]]:
         part, columns = self.part, self.columns
-        rows = np.asarray((range(stop) if part.rows is None else part.rows)[start:stop])
+        rows = part.stored_rows(start, stop)
         # safetensors cannot give NumPy this type.
         whole = np.memmap(self.tensor.file, np.uint8, "r", self.offset, part.stored_shape)
         matrix = whole if part.matrix is None else whole[part.matrix]

@@ -52,6 +52,10 @@ class Part:
             size if cut is None else len(cut) for size, cut in zip(whole, cuts, strict=False)
         ), *whole[2:]
 
+    def stored_rows(self, start: int, stop: int) -> NDArray[Any]:
+        """Where a range of its rows lies in the stored matrix."""
+        return np.asarray((range(stop) if self.rows is None else self.rows)[start:stop])
+
     def with_rows(self, rows: Sequence[int]) -> "Part":
         """Those among the rows that it has. Of a part that has some already, a range."""
         if self.rows is not None:
@@ -74,7 +78,7 @@ class StoredPart:
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """A range of its rows."""
         part, source = self.part, self.tensor.source or Source(self.part.name)
-        rows = np.asarray((range(stop) if part.rows is None else part.rows)[start:stop])
+        rows = part.stored_rows(start, stop)
         first, end = int(rows.min()), int(rows.max()) + 1
         index: list[int | slice] = [] if part.matrix is None else [part.matrix]
         index.append(slice(source.first_row + first, source.first_row + end))

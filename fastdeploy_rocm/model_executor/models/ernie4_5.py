@@ -1,9 +1,9 @@
 """ERNIE 4.5, dense and MoE: rotary on interleaved pairs, and softmax routing with a bias."""
 
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from fastdeploy_rocm.model_executor.layers.attention import Attention
 from fastdeploy_rocm.model_executor.layers.config import Count, DecoderConfig, MoeSpec, Size
@@ -18,17 +18,13 @@ from fastdeploy_rocm.model_executor.loader.stored import Part
 
 class ErnieConfig(DecoderConfig):
     masks_spare_logits: ClassVar[bool] = True
+    rope_defaults: ClassVar[dict[str, float]] = {"rope_theta": 5e5}
 
     rms_norm_eps: PositiveFloat = 1e-5
     max_position_embeddings: Size = 131072
     head_dim: Count | None = 128
     tie_word_embeddings: bool = True
     use_bias: Literal[False] | None = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _default_theta(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {"rope_theta": 5e5} | values
 
 
 class ErnieMoeConfig(ErnieConfig):

@@ -1,8 +1,8 @@
 """GLM-4.5: leading dense layers, then sigmoid-routed experts beside shared ones."""
 
-from typing import Any
+from typing import ClassVar
 
-from pydantic import PositiveFloat, model_validator
+from pydantic import PositiveFloat
 
 from fastdeploy_rocm.model_executor.layers.attention import Attention
 from fastdeploy_rocm.model_executor.layers.config import Size
@@ -13,15 +13,11 @@ from .shared_experts import SharedExpertsConfig, SharedExpertsLM
 
 class Glm4MoeConfig(SharedExpertsConfig):
     may_rotate_in_part = True
+    rope_defaults: ClassVar[dict[str, float]] = {"partial_rotary_factor": 0.5}
 
     rms_norm_eps: PositiveFloat = 1e-5
     max_position_embeddings: Size = 131072
     use_qk_norm: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _rotates_half(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {"partial_rotary_factor": 0.5} | values
 
 
 class Glm4MoeForCausalLM(SharedExpertsLM):

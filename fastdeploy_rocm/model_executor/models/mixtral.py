@@ -1,8 +1,8 @@
 """Mixtral: softmax-routed experts in every layer."""
 
-from typing import Any
+from typing import ClassVar
 
-from pydantic import PositiveFloat, model_validator
+from pydantic import PositiveFloat
 
 from fastdeploy_rocm.model_executor.layers.attention import Attention
 from fastdeploy_rocm.model_executor.layers.config import Count, DecoderConfig, MoeSpec, Size
@@ -15,17 +15,14 @@ from fastdeploy_rocm.model_executor.loader.stored import Part
 
 
 class MixtralConfig(DecoderConfig):
+    rope_defaults: ClassVar[dict[str, float]] = {"rope_theta": 1e6}
+
     rms_norm_eps: PositiveFloat = 1e-5
     max_position_embeddings: Size = 131072
     num_key_value_heads: Count | None = 8
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2
     sliding_window: Size | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _default_theta(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {"rope_theta": 1e6} | values
 
     @property
     def window(self) -> int | None:

@@ -82,9 +82,8 @@ class Line:
         the next micro-batch, and an FFN rank on the one that has arrived.
         """
         group, stage = self._group, layout.stage
-        has_windows = group.hosts == 1 and group.job.shares_memory
-        if layout.capacity is not None and (has_windows or not group.device.is_gpu):
-            return self._post(ffns, x, picks, layout.capacity, stage, has_windows)
+        if layout.capacity is not None and (group.has_windows or not group.device.is_gpu):
+            return self._post(ffns, x, picks, layout.capacity, stage)
         # This exchange holds both roles until it is over, so what has arrived is computed first.
         stage.compute_arrivals()
         compute, combine = self.send(ffns, x, picks, layout.capacity, lambda: None)
@@ -92,13 +91,7 @@ class Line:
         return lambda: combine(computed())
 
     def _post(
-        self,
-        ffns: "Ffns",
-        x: Tensor,
-        picks: tuple[Tensor, Tensor],
-        capacity: int,
-        stage: Stage,
-        has_windows: bool,
+        self, ffns: "Ffns", x: Tensor, picks: tuple[Tensor, Tensor], capacity: int, stage: Stage
     ) -> Callable[[], Tensor]:
         rows, ids, handle, receive = self.decoder.send(
             x, *picks, use_fp8=self._use_fp8, capacity=capacity, by_expert=False
@@ -114,7 +107,7 @@ class Line:
         def finish() -> Tensor:
             sums, hook = self.decoder.ep_engine.low_latency_combine(computed(), *picks, handle)
             assert hook
-            if ffns.count and has_windows:
+            if ffns.count and self._group.has_windows:
                 stage.unsettled[self] = hook  # an FFN rank gets no rows back, and need not wait
             else:
                 hook()

@@ -10,6 +10,8 @@
 #include <map>
 #include <numeric>
 
+#include "common/coding.h"
+#include "common/latent.h"
 #include "trial.h"
 
 namespace fd::check {
@@ -78,8 +80,21 @@ class Bench : Trial {
            gemm_ ? time(bytes, [&](Bf16* w) { blas(w, x_, m, n, k); }) : 0);
   }
 
+  // cuBLAS multiplies the same shape in bf16.
+  void coded(const char* name, Coding coding, int m, int n, int k) {
+    const double bytes = matrix_bytes(coding, n, k);
+    report(label(name, m, n, k), bytes, 2.0 * m * n * k,
+           time(bytes,
+                [&](Bf16* w) {
+                  run(&Kernels::linear,
+                      {x_, w, nullptr, out_, m, n, k, k, -1, 1, false, false, coding});
+                }),
+           gemm_ ? time(2.0 * n * k, [&](Bf16* w) { blas(w, x_, m, n, k); }) : 0);
+  }
+
   // cuBLAS is given each expert's rows already gathered, and no activation to compute.
-  void experts(int tokens, int count, int top_k, int hidden, int width) {
+  void experts(int tokens, int count, int top_k, int hidden, int width,
+               const char* name = "experts", Coding coding = {}) {
     std::vector<int64_t> ids, all(count);
     std::iota(all.begin(), all.end(), 0);
     std::map<int64_t, int> loads;
@@ -89,9 +104,11 @@ class Bench : Trial {
     }
     const int64_t *picks = put(ids), matrix = int64_t{hidden} * width;
     int64_t* read = put<int64_t>({0});
+    const int64_t gate_up = matrix_bytes(coding, 2 * width, hidden),
+                  expert_bytes = gate_up + matrix_bytes(coding, hidden, width);
     const auto ours = [&](Bf16* w) {
-      run(&Kernels::expert_ffn,
-          {x_, picks, w, w + 2 * count * matrix, out_, read, tokens, top_k, count, hidden, width});
+      run(&Kernels::expert_ffn, {x_, picks, w, w + count * gate_up / 2, out_, read, tokens, top_k,
+                                 count, hidden, width, 0, coding, coding});
     };
     const auto theirs = [&](Bf16* w) {
       int64_t first = 0;
@@ -101,38 +118,29 @@ class Bench : Trial {
         first += rows;
       }
     };
-    report(label("experts", tokens, count, hidden, width), 6.0 * matrix * loads.size(),
-           6.0 * matrix * ids.size(), time(6 * matrix * count, ours),
+    report(label(name, tokens, count, hidden, width), 1.0 * expert_bytes * loads.size(),
+           6.0 * matrix * ids.size(), time(expert_bytes * count, ours),
            gemm_ ? time(6 * matrix * count, theirs) : 0);
   }
 
-  // Llama-3-8B's heads. Each sequence has `queries` at the end of its context.
+  // Llama-3-8B's heads.
   void attention(int sequences, int queries, int context, int block_size) {
-    std::vector<int32_t> positions, starts{0}, table_starts{0},
-        table(sequences * context / block_size);
-    std::iota(table.begin(), table.end(), 0);
-    std::shuffle(table.begin(), table.end(), random);
-    for (int s = 1; s <= sequences; ++s) {
-      for (int p = context - queries; p < context; ++p) positions.push_back(p);
-      starts.push_back(s * queries), table_starts.push_back(s * context / block_size);
-    }
-    AttentionArgs a{x_,
-                    put(positions),
-                    put(starts),
-                    put(table_starts),
-                    put(table),
-                    out_,
-                    {nullptr, sequences * context / kPanel, 8, 128},
-                    sequences * queries,
-                    32,
-                    sequences,
-                    static_cast<int64_t>(table.size()),
-                    block_size,
-                    0.09f};
+    AttentionArgs a = paged(sequences, queries, context, block_size, 32, 8, 128);
     const double bytes = 4096.0 * sequences * context;
     report(label("attention", sequences, queries, context, block_size), bytes,
            4.0 * 4096 * sequences * queries * (context - queries / 2),
            time(bytes, [&](Bf16* cache) { a.cache.data = cache, run(&Kernels::attention, a); }));
+  }
+
+  void latent(int sequences, int queries, int context, int heads) {
+    LatentAttentionArgs a{paged(sequences, queries, context, 64, heads, 1, kMaxLatent), x_,
+                          kMaxRope};
+    const double bytes = 2.0 * a.row_size() * sequences * context;
+    report(
+        label("latent", sequences, queries, context, heads), bytes,
+        2.0 * (a.row_size() + kMaxLatent) * heads * sequences * queries * (context - queries / 2),
+        time(bytes,
+             [&](Bf16* cache) { a.cache.data = cache, run(&Kernels::latent_attention, a); }));
   }
 
   // DeepSeek-V3's sizes.
@@ -152,6 +160,14 @@ class Bench : Trial {
         [&](float* w) { run(&Kernels::router, {x, w, out, tokens, kHidden, kExperts}); });
     one("topk", 4.0 * tokens * kExperts, [&](float*) {
       run(&Kernels::topk_select, {x, nullptr, ids, out, tokens, kExperts, 8, true});
+    });
+    one("noaux_tc", 4.0 * tokens * kExperts, [&](float*) {
+      run(&Kernels::topk_select,
+          {x, x, ids, out, tokens, kExperts, 8, true, 2.5f, Scoring::kSigmoid, 8, 4});
+    });
+    one("absorb", 2.0 * 128 * (kMaxLatent * 128 + tokens * (kMaxLatent + 128)), [&](float* w) {
+      run(&Kernels::head_linear,
+          {x_, reinterpret_cast<Bf16*>(w), out_, tokens, 128, kMaxLatent, 128});
     });
     one("combine", 18.0 * tokens * kHidden,
         [&](float*) { run(&Kernels::combine, {x_, ids, x, out_, tokens, 8, kHidden}); });
@@ -181,6 +197,36 @@ class Bench : Trial {
   template <class... Sizes>
   static std::string label(std::string name, Sizes... sizes) {
     return (name + ... + (" " + std::to_string(sizes)));
+  }
+
+  static int64_t matrix_bytes(Coding coding, int64_t n, int64_t k) {
+    return coding.coded() ? n / kPanel * CodedLayout(coding, k).panel_bytes(true) : 2 * n * k;
+  }
+
+  // Each sequence has `queries` at the end of its context, and its blocks lie anywhere.
+  AttentionArgs paged(int sequences, int queries, int context, int block_size, int heads,
+                      int kv_heads, int head_dim) {
+    std::vector<int32_t> positions, starts{0}, table_starts{0},
+        table(sequences * context / block_size);
+    std::iota(table.begin(), table.end(), 0);
+    std::shuffle(table.begin(), table.end(), random);
+    for (int s = 1; s <= sequences; ++s) {
+      for (int p = context - queries; p < context; ++p) positions.push_back(p);
+      starts.push_back(s * queries), table_starts.push_back(s * context / block_size);
+    }
+    return {x_,
+            put(positions),
+            put(starts),
+            put(table_starts),
+            put(table),
+            out_,
+            {nullptr, sequences * context / kPanel, kv_heads, head_dim},
+            sequences * queries,
+            heads,
+            sequences,
+            static_cast<int64_t>(table.size()),
+            block_size,
+            0.09f};
   }
 
   void blas(const Bf16* weight, const Bf16* x, int m, int n, int k) {
@@ -248,6 +294,18 @@ void time_kernels(const Device& device) {
   for (int m : {1, 16}) bench.linear(m, 7168, 16384, true), bench.linear(m, 28672, 4096, true);
   for (int tokens : {1, 16, 128, 1024, 4096}) bench.experts(tokens, 32, 8, 7168, 2048);
   for (int tokens : {1, 16, 4096}) bench.experts(tokens, 128, 8, 2048, 768);
+  const std::pair<const char*, Coding> formats[] = {{"int8", {Format::kInt8, 64}},
+                                                    {"int4", {Format::kInt4, kInt4Group}},
+                                                    {"fp8", {Format::kFp8, 128}}};
+  for (const auto [name, coding] : formats) {
+    for (int m : {1, 16, 64, 4096})
+      bench.coded(name, coding, m, 7168, 16384), bench.coded(name, coding, m, 36864, 7168);
+    for (int tokens : {1, 16, 4096}) bench.experts(tokens, 32, 8, 7168, 2048, name, coding);
+  }
+  for (int heads : {16, 128}) {
+    for (int sequences : {1, 16, 64}) bench.latent(sequences, 1, 4096, heads);
+    bench.latent(1, 2048, 2048, heads);
+  }
   for (int sequences : {1, 16, 64}) bench.attention(sequences, 1, 4096, 64);
   bench.attention(64, 1, 4096, 1), bench.attention(1, 1, 65536, 64),
       bench.attention(1, 4096, 4096, 64), bench.attention(1, 512, 8192, 64);

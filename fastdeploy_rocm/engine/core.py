@@ -50,7 +50,8 @@ class Core(Protocol):
     def wake(self) -> None:
         """There is something to add, so `advance` should not wait if a replica is idle."""
 
-    def drop_aborted(self) -> None: ...
+    def drop(self, aborted: list[Sequence]) -> None:
+        """Frees their places at once, so that `load` no longer counts them."""
 
     def restart(self) -> None:
         """Recovers from an `advance` that broke off anywhere."""
@@ -95,8 +96,8 @@ class LocalCore:
     def wake(self) -> None:
         """Its one replica is never idle while it waits."""
 
-    def drop_aborted(self) -> None:
-        self.scheduler.drop_aborted()
+    def drop(self, aborted: list[Sequence]) -> None:
+        self.scheduler.drop(aborted)
 
     def restart(self) -> None:
         self.scheduler.restart()

@@ -133,18 +133,24 @@ class _EngineProcess:
             message = self._inbox.get()
             if isinstance(message, Administer):
                 self._administer(message)
-                continue
-            if isinstance(message, Abort):
-                for sequence in filter(None, map(self._by_id.get, message.ids)):
-                    sequence.abort()
-                    self._forget(sequence)
-                self._core.drop_aborted()
-                self._send()
-                continue
-            for index, sequence in message.items():
-                self._by_id[index], self._ids[sequence] = sequence, index
-                self._unannounced.add(sequence)
-                self._core.add(sequence)
+            elif isinstance(message, Abort):
+                self._abort(message.ids)
+            else:
+                self._add(message)
+
+    def _add(self, sequences: dict[int, Sequence]) -> None:
+        for index, sequence in sequences.items():
+            self._by_id[index], self._ids[sequence] = sequence, index
+            self._unannounced.add(sequence)
+            self._core.add(sequence)
+
+    def _abort(self, ids: list[int]) -> None:
+        unfinished = [self._by_id[index] for index in ids if index in self._by_id]
+        for sequence in unfinished:
+            sequence.abort()
+            self._forget(sequence)
+        self._core.drop(unfinished)
+        self._send()
 
     def _forget(self, sequence: Sequence) -> None:
         del self._by_id[self._ids.pop(sequence)]

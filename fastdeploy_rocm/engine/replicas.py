@@ -1,6 +1,6 @@
 """A scheduler for each replica of attention, and the choice of replica for each sequence."""
 
-from collections import deque
+from collections import OrderedDict
 
 from .core import Load
 from .scheduler import Scheduler
@@ -14,7 +14,7 @@ class Replicas:
     def __init__(self, schedulers: list[Scheduler]) -> None:
         self.schedulers = schedulers
         # A sequence gets its replica only when one has room, since by then more is known.
-        self._queue: deque[Sequence] = deque()
+        self._queue: OrderedDict[Sequence, None] = OrderedDict()
 
     @property
     def load(self) -> Load:
@@ -25,7 +25,7 @@ class Replicas:
         )
 
     def add(self, sequence: Sequence) -> None:
-        self._queue.append(sequence)
+        self._queue[sequence] = None
 
     def place(self) -> None:
         """Gives each sequence to the replica with the least work once it has that one too."""
@@ -33,7 +33,7 @@ class Replicas:
             return
         backlogs = {each: each.backlog(SEQUENCE_TOKENS) for each in self.schedulers}
         while self._queue and (free := [each for each in self.schedulers if each.has_room]):
-            sequence = self._queue[0]
+            sequence = next(iter(self._queue))
             if not sequence.finish_reason and not any(sequence in each for each in self.schedulers):
                 tokens = sequence.token_ids
                 work = {
@@ -43,12 +43,13 @@ class Replicas:
                 best = min(free, key=lambda each: backlogs[each] + work[each])
                 best.add(sequence)
                 backlogs[best] += work[best] + SEQUENCE_TOKENS
-            self._queue.popleft()
+            del self._queue[sequence]
 
-    def drop_aborted(self) -> None:
-        self._queue = deque(each for each in self._queue if not each.finish_reason)
+    def drop(self, aborted: list[Sequence]) -> None:
+        for sequence in aborted:
+            self._queue.pop(sequence, None)
         for scheduler in self.schedulers:
-            scheduler.drop_aborted()
+            scheduler.drop(aborted)
 
     def restart(self) -> None:
         for scheduler in self.schedulers:

@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fastdeploy_rocm.validation import FieldError
 from fastdeploy_rocm.worker.step import Scores
@@ -33,17 +33,26 @@ def _logprobs(scores: Scores, tokenizer: Tokenizer | None) -> TokenLogprobs:
 
 class _Completion:
     def __init__(self, index: int, sequence: Sequence, options: TextOptions) -> None:
-        self.sequence, self.whole = sequence, CompletionOutput(index)
+        self.sequence = sequence
+        # The text is kept in pieces, since adding to one string would copy it for every token.
+        self._so_far, self._pieces = CompletionOutput(index), list[str]()
         self._tokenizer = tokenizer = options.tokenizer
         self._shown = options.shown
         self._text = Detokenizer(tokenizer, sequence.token_ids[-1]) if tokenizer else None
         self._stops = StopStrings(options.stop, options.keep_stop)
 
+    @property
+    def finished(self) -> bool:
+        return self._so_far.finish_reason is not None
+
+    def whole(self) -> CompletionOutput:
+        return replace(self._so_far, text="".join(self._pieces))
+
     def read(self) -> CompletionOutput | None:
         """What is new since the last call."""
-        if self.whole.finish_reason:
+        if self.finished:
             return None
-        sequence, done = self.sequence, len(self.whole.token_ids)
+        sequence, done = self.sequence, len(self._so_far.token_ids)
         # Taken before the tokens, which another thread may be adding to.
         reason = sequence.finish_reason
         if reason == "error":
@@ -53,7 +62,7 @@ class _Completion:
                 "no token can be sampled: the model's logits are not finite, so its weights are "
                 "probably damaged"
             )
-        new = CompletionOutput(self.whole.index)
+        new = CompletionOutput(self._so_far.index)
         new.logprobs = None if sequence.sampling.logprobs is None else []
         for count, token in enumerate(
             sequence.token_ids[sequence.prompt_length + done :], done + 1
@@ -73,7 +82,8 @@ class _Completion:
         if reason:
             new.text += self._stops.flush()
             new.finish_reason = reason
-        self.whole.extend(new)
+        self._so_far.extend(CompletionOutput(new.index, "", new.token_ids, new.logprobs, reason))
+        self._pieces.append(new.text)
         return new if new.token_ids or reason else None
 
 
@@ -104,7 +114,7 @@ class Request:
         if new is None:
             return None
         self._metrics.first_token_time = self._metrics.first_token_time or time.time()
-        if new.finish_reason and all(c.whole.finish_reason for c in self._completions):
+        if new.finish_reason and all(each.finished for each in self._completions):
             self._metrics.finished_time = time.time()
 
         output = self._output([new])
@@ -116,7 +126,7 @@ class Request:
         return output
 
     def result(self) -> RequestOutput:
-        output = self._output([completion.whole for completion in self._completions])
+        output = self._output([completion.whole() for completion in self._completions])
         output.prompt_logprobs = self._prompt_logprobs
         return output
 

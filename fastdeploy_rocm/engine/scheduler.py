@@ -1,6 +1,7 @@
 """Continuous batching: first come, first served, within a budget of tokens and KV blocks."""
 
-from collections import deque
+from collections import OrderedDict
+from collections.abc import Iterable
 
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.worker.facts import Facts
@@ -21,7 +22,9 @@ class Scheduler:
         self._max_sequences, self._max_tokens = max_sequences, max_tokens
         self._live: dict[Sequence, None] = {}  # in order of arrival, as are the two queues
         self._running: list[Sequence] = []
-        self._waiting: deque[Sequence] = deque()
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        # One that found no room. The search of its prefix is not repeated until blocks are freed.
+        self._refused: Sequence | None = None
 
     @classmethod
     def of(cls, config: EngineConfig, facts: Facts) -> "Scheduler":
@@ -51,7 +54,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         if sequence not in self._live:
             self._live[sequence] = None
-            self._waiting.append(sequence)
+            self._waiting[sequence] = None
 
     def schedule(self) -> Step:
         """Running sequences go first, so only the newest of them can be in mid-prompt."""
@@ -80,22 +83,22 @@ class Scheduler:
         """Frees the blocks of running sequences that have ended or were aborted."""
         for sequence in [sequence for sequence in self._running if sequence.finish_reason]:
             self._running.remove(sequence)
-            self.blocks.release(sequence.table)
+            self._release(sequence)
             del self._live[sequence]
         self._drop_finished_waiters()
 
-    def drop_aborted(self) -> None:
-        """As `retire`, and for the whole queue too."""
+    def drop(self, aborted: Iterable[Sequence]) -> None:
+        """As `retire`, and takes these out of the queue, wherever they stand in it."""
         self.retire()
-        for sequence in filter(lambda each: each.finish_reason, self._waiting):
-            del self._live[sequence]
-        self._waiting = deque(filter(self._live.__contains__, self._waiting))
+        for sequence in aborted:
+            if sequence in self._waiting:
+                del self._waiting[sequence], self._live[sequence]
 
     def restart(self) -> None:
         """Recovers from a step that broke off anywhere: all sequences resume from their tokens."""
         self.blocks.clear()
-        self._running = []
-        self._waiting = deque(self._live)
+        self._running, self._refused = [], None
+        self._waiting = OrderedDict(self._live)
         for sequence in self._live:
             sequence.notify()
 
@@ -103,23 +106,32 @@ class Scheduler:
         self._drop_finished_waiters()
         if not self._waiting or len(self._running) >= self._max_sequences:
             return False
-        sequence = self._waiting[0]
+        sequence = next(iter(self._waiting))
+        if sequence is self._refused:
+            return False
         table = self.blocks.admit(sequence.token_ids, reusable=sequence.first_output)
         if table is None:
+            self._refused = sequence
             return False
         sequence.table, sequence.computed = table, table.published * self.blocks.block_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        self._running.append(self._waiting.popleft())
+        del self._waiting[sequence]
+        self._running.append(sequence)
         return True
 
     def _drop_finished_waiters(self) -> None:
-        while self._waiting and self._waiting[0].finish_reason:
-            del self._live[self._waiting.popleft()]
+        while self._waiting and (first := next(iter(self._waiting))).finish_reason:
+            del self._waiting[first], self._live[first]
+
+    def _release(self, sequence: Sequence) -> None:
+        self.blocks.release(sequence.table)
+        self._refused = None
 
     def _preempt(self) -> None:
         """The newest sequence gives up its blocks, and is recomputed later to the same bits."""
         sequence = self._running.pop()
-        self.blocks.release(sequence.table)
-        self._waiting.appendleft(sequence)
+        self._release(sequence)
+        self._waiting[sequence] = None
+        self._waiting.move_to_end(sequence, last=False)
         self.preemptions += 1

@@ -3,6 +3,7 @@
 import zlib
 from array import array
 from contextlib import suppress
+from unittest import mock
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -140,3 +141,23 @@ def test_without_a_prefix_cache_freed_blocks_are_used_before_new_ones():
     for _ in range(5):
         finish(engine, submit(engine, [0] * 5, 2))
     assert {block for block, _ in engine.core.runner.cache} == {0, 1, 2}
+
+
+def test_dropped_sequences_give_up_their_places_and_blocks_at_once():
+    engine = make_engine(100, 4, max_sequences=1)
+    running, first, middle, last = (submit(engine, [token], 2) for token in range(4))
+    engine.advance_until(lambda: running.output_length)
+    for sequence in (running, middle):
+        sequence.abort()
+    engine.core.drop([running, middle])
+    assert engine.core.load == (0, 2, 100)
+    finish(engine, first, last)
+    assert (first.output_length, middle.output_length, last.output_length) == (2, 0, 2)
+
+
+def test_a_sequence_that_finds_no_room_is_tried_again_only_when_blocks_are_freed():
+    engine = make_engine(4, 16)
+    blocks = engine.core.scheduler.blocks
+    with mock.patch.object(blocks, "admit", wraps=blocks.admit) as admit:
+        finish(engine, submit(engine, [0] * 20, 10), submit(engine, [1] * 40, 1))
+    assert admit.call_count == 3

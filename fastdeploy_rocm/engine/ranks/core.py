@@ -121,8 +121,8 @@ class RankCore:
         self._is_woken = True
         self.job.notify()
 
-    def drop_aborted(self) -> None:
-        self.replicas.drop_aborted()
+    def drop(self, aborted: list[Sequence]) -> None:
+        self.replicas.drop(aborted)
 
     def restart(self) -> None:
         self.replicas.restart()

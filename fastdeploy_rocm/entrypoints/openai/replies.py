@@ -79,7 +79,7 @@ class Reply(ABC):
             "model": model,
         }
         self._prompt_tokens = sum(len(request.job.token_ids) for request in requests)
-        self._completion_tokens = self._reasoning_tokens = 0
+        self._completion_tokens = self._reasoning_tokens = self._cached_tokens = 0
         self._begun: set[int] = set()
         self._totals: dict[int, Object] = {}
         self._arrival = time.monotonic()
@@ -93,6 +93,8 @@ class Reply(ABC):
         self._completion_tokens += len(output.outputs.token_ids)
         is_first = index not in self._begun
         self._begun.add(index)
+        if is_first and output.outputs.index == 0:
+            self._cached_tokens += output.num_cached_tokens
         return self._piece(index, output, is_first)
 
     def _token_ids(self, output: RequestOutput, is_first: bool) -> Object:
@@ -106,12 +108,11 @@ class Reply(ABC):
         return prompt | {"completion_token_ids": output.outputs.token_ids}
 
     def _usage(self) -> Object:
-        cached = sum(request.sequences[0].cached_tokens or 0 for request in self.requests)
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
 

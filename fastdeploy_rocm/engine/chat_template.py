@@ -105,11 +105,11 @@ def plain_messages(messages: object) -> list[dict[str, Any]]:
     return conversation.model_dump(exclude_unset=True)["messages"]
 
 
-def render_chat(source: str, messages: object, variables: dict[str, Any]) -> str:
-    conversation = {"messages": plain_messages(messages)}
+def render_chat(source: str, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    """`messages` come from `plain_messages`."""
     template = compile_template(source)
     defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
     try:
-        return template.render(defaults | variables | conversation)
+        return template.render(defaults | variables | {"messages": messages})
     except Exception as error:  # a template is a program, and can raise anything
         raise ValueError(f"the chat template failed on this conversation: {error}") from None

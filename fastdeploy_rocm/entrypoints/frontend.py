@@ -19,12 +19,15 @@ class ChatPrompt:
     thinking: Thinking | None
 
 
-def choose_template(tokenizer: Tokenizer, given: str | None, has_tools: bool) -> str:
+def find_template(tokenizer: Tokenizer, given: str | None, has_tools: bool) -> str | None:
     templates = tokenizer.chat_templates
-    source = given or templates.get(
+    return given or templates.get(
         "tool_use" if has_tools and "tool_use" in templates else "default"
     )
-    if source is None:
+
+
+def choose_template(tokenizer: Tokenizer, given: str | None, has_tools: bool) -> str:
+    if (source := find_template(tokenizer, given, has_tools)) is None:
         raise FieldError(
             "messages", "the model has no chat template: give chat_template, or use completion"
         )
@@ -34,7 +37,7 @@ def choose_template(tokenizer: Tokenizer, given: str | None, has_tools: bool) ->
 def render(
     tokenizer: Tokenizer,
     template: str,
-    messages: object,
+    messages: list[dict[str, Any]],
     tools: Sequence[Mapping[str, Any]] | None,
     options: Mapping[str, Any],
 ) -> str:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.engine.admission import Admission, ModelFiles
-from fastdeploy_rocm.engine.chat_template import template_source
+from fastdeploy_rocm.engine.chat_template import plain_messages, template_source
 from fastdeploy_rocm.engine.engine import Engine, load_core
 from fastdeploy_rocm.engine.outputs import RequestOutput
 from fastdeploy_rocm.engine.ranks.meeting import follow, follows
@@ -145,12 +145,11 @@ class LLM:
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise ValueError("chat_template_kwargs must be a dict")
         options, reasoning = chat_template_kwargs or {}, detect_reasoning_format(source)
-        prompts = [
-            chat_prompt(
-                tokenizer, render(tokenizer, source, each, tools, options), options, reasoning
-            )
+        texts = (
+            render(tokenizer, source, plain_messages(each), tools, options)
             for each in list_conversations(messages)
-        ]
+        )
+        prompts = [chat_prompt(tokenizer, text, options, reasoning) for text in texts]
         return self._run(prompts, sampling_params, use_tqdm, stream)
 
     def _run(

@@ -1,6 +1,6 @@
 import pytest
 
-from fastdeploy_rocm.engine.chat_template import render_chat, template_source
+from fastdeploy_rocm.engine.chat_template import plain_messages, render_chat, template_source
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ECHO = "{{ messages[0].content }}"
@@ -22,7 +22,7 @@ def test_a_message_is_never_run_as_a_template():
 
 def test_text_parts_are_joined():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    assert render_chat(ECHO, [{"role": "user", "content": parts}], {}) == "a\nb"
+    assert render_chat(ECHO, plain_messages([{"role": "user", "content": parts}]), {}) == "a\nb"
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_text_parts_are_joined():
 )
 def test_faults_are_named(source, messages, message):
     with pytest.raises(ValueError, match=message):
-        render_chat(source, messages, {})
+        render_chat(source, plain_messages(messages), {})
 
 
 def test_a_template_file_saved_on_windows(tmp_path):

@@ -383,6 +383,13 @@ def test_a_round_trip_renders_in_each_kind_of_template(source, expected):
     assert messages == before
 
 
+def test_role_and_content_lead_in_a_message_that_had_no_content():
+    _, asked, _ = history()
+    del asked["content"]
+    source = template(each_call("c.function.arguments"))
+    assert list(template_messages([asked], source)[0]) == ["role", "content", "tool_calls"]
+
+
 def test_mistral_gets_ids_of_nine_characters_that_still_pair_up():
     source = template(each_call("c.id ~ c.function.arguments | tojson"), note="[TOOL_CALLS]")
     _, asked, answered = template_messages(history(), source)

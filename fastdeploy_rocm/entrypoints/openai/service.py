@@ -13,7 +13,8 @@ from fastdeploy_rocm.engine.chat_template import plain_messages
 from fastdeploy_rocm.engine.grammar import GuidedDecodingParams
 from fastdeploy_rocm.engine.messages import Ready
 from fastdeploy_rocm.engine.sampling_params import MAX_SEED, SamplingParams
-from fastdeploy_rocm.entrypoints.frontend import chat_prompt, choose_template, render
+from fastdeploy_rocm.engine.tokenizer import Tokenizer
+from fastdeploy_rocm.entrypoints.frontend import chat_prompt, choose_template, find_template, render
 from fastdeploy_rocm.validation import FieldError
 
 from . import parsers
@@ -210,61 +211,53 @@ class Service:
             )
             return self._converse(body, params)
 
+    def _reasoning_format(self, template: str) -> parsers.ReasoningFormat | None:
+        detected = parsers.detect_reasoning_format(template)
+        return _pick(self._options.reasoning_parser, parsers.REASONING_FORMATS, detected)
+
+    def _tool_format(self, template: str) -> parsers.ToolFormat:
+        detected = parsers.detect_tool_format(template)
+        if found := _pick(self._options.tool_call_parser, parsers.TOOL_FORMATS, detected):
+            return found
+        raise FieldError(
+            "tool_choice",
+            "tool_choice 'auto' needs a --tool-call-parser for this model; "
+            "'required' and named functions work without one",
+        )
+
+    def _prompt_text(
+        self, tokenizer: Tokenizer, body: ChatBody, template: str, variables: Mapping[str, Any]
+    ) -> str:
+        """Of a prompt of token ids only the end, which tells whether it opens the reasoning."""
+        if body.prompt_token_ids is not None:
+            vocabulary = range(self._admission.vocab_size)
+            ending = [token for token in body.prompt_token_ids[-16:] if token in vocabulary]
+            return tokenizer.decode(ending, False)
+        messages = plain_messages([*map(_as_dict, body.messages)])
+        if body.disable_chat_template:
+            return messages[0].get("content") or ""
+        tools = [
+            {"type": tool.type, "function": tool.function.model_dump(exclude_unset=True)}
+            for tool in body.tools
+        ]
+        adapted = parsers.template_messages(messages, template)
+        return render(tokenizer, template, adapted, tools or None, variables)
+
     def _converse(self, body: ChatBody, params: SamplingParams) -> ChatReply:
-        tokenizer, options = self._admission.require_tokenizer("chat"), self._options
+        tokenizer = self._admission.require_tokenizer("chat")
+        # A raw prompt needs no template, but one still tells the formats of the reply.
         is_raw = body.prompt_token_ids is not None or body.disable_chat_template
-        given = body.chat_template or self._template
-        template = (
-            ""
-            if is_raw and not tokenizer.chat_templates
-            else choose_template(tokenizer, given, bool(body.tools))
-        )
-        reasoning = _pick(
-            options.reasoning_parser,
-            parsers.REASONING_FORMATS,
-            parsers.detect_reasoning_format(template),
-        )
+        look_up = find_template if is_raw else choose_template
+        template = look_up(tokenizer, body.chat_template or self._template, bool(body.tools)) or ""
+        reasoning = self._reasoning_format(template)
         calls = parsers.FORCED_CALLS if body.forces_calls else None
         if body.tools and body.tool_choice == "auto" and not params.guided_decoding:
-            calls = _pick(
-                options.tool_call_parser, parsers.TOOL_FORMATS, parsers.detect_tool_format(template)
-            )
-            if calls is None:
-                raise FieldError(
-                    "tool_choice",
-                    "tool_choice 'auto' needs a --tool-call-parser for this model; "
-                    "'required' and named functions work without one",
-                )
-
+            calls = self._tool_format(template)
         variables = body.model_dump(
             include={"reasoning_effort", "add_generation_prompt"}, exclude_none=True
         )
         variables |= body.chat_template_kwargs
-        if body.prompt_token_ids is not None:
-            text = tokenizer.decode(
-                [
-                    token
-                    for token in body.prompt_token_ids[-16:]
-                    if 0 <= token < self._admission.vocab_size
-                ],
-                False,
-            )
-        else:
-            messages = plain_messages([*map(_as_dict, body.messages)])
-            if is_raw:
-                text = messages[0].get("content") or ""
-            else:
-                tools = [
-                    {"type": tool.type, "function": tool.function.model_dump(exclude_unset=True)}
-                    for tool in body.tools
-                ]
-                text = render(
-                    tokenizer,
-                    template,
-                    parsers.template_messages(messages, template),
-                    tools or None,
-                    variables,
-                )
+        text = self._prompt_text(tokenizer, body, template, variables)
         prompt = chat_prompt(tokenizer, text, variables, reasoning)
 
         reasoning = None if prompt.reasoning == "off" else reasoning

@@ -39,11 +39,13 @@ def template_messages(messages: list[Message], chat_template: str) -> list[Messa
         roles["tool"] = "tool_response"
     adapted = []
     for original in messages:
-        message: Message = original | {"role": roles.get(original["role"], original["role"])}
+        # These two lead in every message, which shows in a template that writes one as JSON.
+        message: Message = dict.fromkeys(("role", "content")) | original
+        message["role"] = roles.get(original["role"], original["role"])
         # Templates test for the key, so an empty list would render as a call.
         calls = message.pop("tool_calls", None)
         if message["role"] == "assistant" or calls:
-            message["content"] = message.get("content") or ""
+            message["content"] = message["content"] or ""
         if not calls:
             adapted.append(message)
         elif shape := _call_shape(chat_template):
@@ -109,7 +111,7 @@ def _call_shape(chat_template: str) -> _CallShape | None:
 def _render_probe(chat_template: str, shape: _CallShape) -> str:
     function = {"name": "probe", "arguments": _PROBE_ARGUMENTS}
     call = {"id": "probe0001", "type": "function", "function": function}
-    messages = [
+    messages: list[Message] = [
         {"role": "user", "content": "?"},
         *_with_calls({"role": "assistant", "content": ""}, [call], shape),
         {"role": "tool", "content": "!", "tool_call_id": call["id"]},

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from functools import partial
 
 from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig
@@ -12,12 +11,13 @@ from .core import Core, LocalCore
 from .ranks.core import RankCore
 from .scheduler import Scheduler
 from .sequence import Sequence
-from .tokenizer import count_tokens
+from .tokenizer import Tokenizer
 
 
 def load_core(
     config: EngineConfig,
     checkpoint: Checkpoint,
+    tokenizer: Tokenizer | None,
     serving: bool = False,
     on_failure: Callable[[], None] | None = None,
 ) -> Core:
@@ -32,7 +32,8 @@ def load_core(
     runner = ModelRunner(
         config, checkpoint, Groups.alone(open_device(config.device), config), serving
     )
-    runner.mask_spare_logits(partial(count_tokens, config, checkpoint))
+    if runner.masks_spare_logits and tokenizer:
+        runner.mask_logits_from(tokenizer.size)
     return LocalCore(runner, Scheduler.of(config, runner.facts))
 
 

@@ -57,7 +57,9 @@ class _EngineProcess:
         config = EngineConfig(**start.settings)
         checkpoint = Checkpoint.open(config.model, config.revision)
         files = ModelFiles.read(config, checkpoint)
-        self._core = core = load_core(config, checkpoint, True, self._notice_failure)
+        self._core = core = load_core(
+            config, checkpoint, files.tokenizer, True, self._notice_failure
+        )
         self._is_loaded, facts = True, core.facts
         self._grammars = files.grammars(facts.vocab_size)
         with suppress(ValueError):

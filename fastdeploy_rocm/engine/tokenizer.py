@@ -102,11 +102,6 @@ class Tokenizer:
         return self._backend.decode(token_ids, skip_special_tokens)
 
 
-def count_tokens(config: EngineConfig, checkpoint: Checkpoint) -> int | None:
-    tokenizer = Tokenizer.of(config, checkpoint)
-    return tokenizer.size if tokenizer else None
-
-
 def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     tokens: dict[str, str] = {}
     for file in filter(checkpoint.has, ("special_tokens_map.json", "tokenizer_config.json")):

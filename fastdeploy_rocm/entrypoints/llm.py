@@ -52,7 +52,7 @@ class LLM:
         checkpoint = Checkpoint.open(config.model, config.revision)
         self._files = ModelFiles.read(config, checkpoint)
         self.tokenizer = self._files.tokenizer
-        self.core = load_core(config, checkpoint)
+        self.core = load_core(config, checkpoint, self.tokenizer)
         self.engine, facts = Engine(self.core), self.core.facts
         self.max_model_len = facts.max_model_len
         cache_tokens = facts.num_blocks * config.block_size

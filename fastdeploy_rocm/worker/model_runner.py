@@ -156,15 +156,14 @@ class ModelRunner:
         utilization = config.gpu_memory_utilization
         return gpu_allowance(model_bytes, free, gpu.total_memory, utilization, step)
 
-    def mask_spare_logits(self, count_tokens: Callable[[], int | None]) -> None:
-        """In the families that ask for it, rules out the ids beyond the tokenizer's count."""
-        if (
-            self.groups.has_attention
-            and self.model.config.masks_spare_logits
-            and (count := count_tokens())
-        ):
-            with self.device.lock:
-                self.model.lm_head.mask_from(count)
+    @property
+    def masks_spare_logits(self) -> bool:
+        """Whether the family asks that ids beyond the tokenizer's be ruled out."""
+        return self.groups.has_attention and self.model.config.masks_spare_logits
+
+    def mask_logits_from(self, first_id: int) -> None:
+        with self.device.lock:
+            self.model.lm_head.mask_from(first_id)
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         """All ranks of a replica get its chunks, even none. Only the first gives results."""

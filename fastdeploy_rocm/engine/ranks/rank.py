@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
@@ -16,7 +15,7 @@ import psutil
 from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.engine.messages import Channel, Failed, explain
-from fastdeploy_rocm.engine.tokenizer import count_tokens
+from fastdeploy_rocm.engine.tokenizer import Tokenizer
 from fastdeploy_rocm.host import require_room_for_paddle, take_share_of_cores, usable_cores
 
 from . import protocol
@@ -137,7 +136,8 @@ class _Rank:
         runner = ModelRunner(
             config, checkpoint, groups, begin.serving, begin.experts, meet if self._early else None
         )
-        runner.mask_spare_logits(partial(count_tokens, config, checkpoint))
+        if runner.masks_spare_logits and (tokenizer := Tokenizer.of(config, checkpoint)):
+            runner.mask_logits_from(tokenizer.size)
         return runner
 
     def _step(self, runner: "ModelRunner", run: Run) -> Stepped:

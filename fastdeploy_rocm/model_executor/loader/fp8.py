@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,10 @@ class Fp8Part(StoredPart):
     def columns(self) -> range:
         return self.part.columns or range(self.part.stored_shape[-1])
 
+    @cached_property
+    def _scale_values(self) -> NDArray[np.float32]:
+        return self.scales.read(0, self.scales.shape[0]).astype(np.float32)
+
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """A range of its rows, dequantised to fp32."""
         codes, scales = self._read(start, stop, np.asarray(self.columns))
@@ -48,10 +53,9 @@ class Fp8Part(StoredPart):
         # safetensors cannot give NumPy this type.
         whole = np.memmap(self.tensor.file, np.uint8, "r", self.offset, part.stored_shape)
         matrix = whole if part.matrix is None else whole[part.matrix]
-        scales = self.scales.read(0, self.scales.shape[0]).astype(np.float32)
         return (
             np.ascontiguousarray(matrix[rows, columns.start : columns.stop]),
-            scales.take(scaled // self.block[1], 1).take(rows // self.block[0], 0),
+            self._scale_values.take(scaled // self.block[1], 1).take(rows // self.block[0], 0),
         )
 
 

@@ -27,7 +27,7 @@ def test_the_given_template_tells_the_formats_for_a_raw_prompt(llama_copy, promp
     tools = [{"type": "function", "function": {"name": "f"}}]
     reply = service.prepare(CHAT, prompt | {"tools": tools})
     (request,) = reply.requests
-    for token in b'a</think><tool_call>{"name": "f"}':
+    for token in b'a</think><tool_call>{"name": "f"}</tool_call>':
         request.sequences[0].accept(ChunkResult([], token))
     reply.add(request.read(0))
     message = reply.whole()["choices"][0]["message"]

@@ -134,7 +134,7 @@ def test_settings_that_contradict_each_other_are_refused(settings, message):
 
 def test_a_layout_that_cannot_work_is_refused_before_loading_with_one_that_can(llama_copy):
     next(llama_copy.glob("*.safetensors")).unlink()
-    with pytest.raises(ValueError, match=r"no experts .* --data-parallel-size 2$"):
+    with pytest.raises(ValueError, match=r"^the model has no experts .* --data-parallel-size 2$"):
         LLM(llama_copy, **layout(dp=2, **EP))
     for settings, message in [
         (layout(tp=4), r"6 attention heads .* --tensor-parallel-size 2 --data-parallel-size 2$"),
@@ -152,7 +152,7 @@ def test_l1_every_rank_notices_a_missing_expert(glm, tmp_path):
     folder = shutil.copytree(glm, tmp_path / "glm")
     name = "model.layers.2.mlp.experts.15.up_proj.weight"
     edit_tensors(folder, lambda tensors: tensors.pop(name))
-    with pytest.raises(ValueError, match=rf"rank \d: the checkpoint lacks tensor '{name}'"):
+    with pytest.raises(ValueError, match=f"^the checkpoint lacks tensor '{name}'"):
         LLM(folder, **layout(dp=2, **EP))
     assert not ranks_under(os.getpid())
 

@@ -17,6 +17,8 @@ from .protocol import BEAT_SECONDS, Beat, Begin, Loaded, Port, Reply, Stop, ToRa
 
 # Importing Paddle keeps a rank from showing life, for this long at the very worst.
 LOADING_SILENCE_SECONDS = 60
+# When a rank cannot load, the others have this long to show that the fault is not its own.
+SHARED_FAULT_SECONDS = 3
 
 
 class RankJob:
@@ -32,6 +34,7 @@ class RankJob:
         self.replies: list[Reply | None] = [None] * config.world_size
         self._asked = [0.0] * config.world_size
         self._heard = [0.0] * config.world_size
+        self._load_faults: dict[int, str] = {}  # by rank, in the order in which they came
         self._is_loaded = self._is_closed = False
 
     def load(self, begin: Begin) -> Loaded:
@@ -106,12 +109,12 @@ class RankJob:
                 gone = f"host {(self._config.ips or ())[host]} has left"
                 selector.register(channel.socket, selectors.EVENT_READ, partial(str, gone))
             while not self.failure:
-                faults = [key.data() for key, _ in selector.select(1)]
-                # A death can make other ranks fail, and never the other way round.
-                if found := sorted(
-                    filter(None, faults), key=lambda text: not text.endswith("died")
-                ):
-                    self._fail(found[0])
+                heard = [key.data() for key, _ in selector.select(1)]
+                if faults := list(filter(None, heard)):
+                    # A death can make other ranks fail, and never the other way round.
+                    self._fail(min(faults, key=lambda text: not text.endswith("died")))
+                elif self._load_faults:
+                    self._check_load_faults()
                 else:
                     self._check_deadlines()
 
@@ -122,11 +125,22 @@ class RankJob:
             return f"{self.name(rank)} died"
         self._heard[rank] = time.monotonic()
         if isinstance(message, Failed):
-            return f"{self.name(rank) if self._is_loaded else f'rank {rank}'}: {message.message}"
-        if not isinstance(message, Beat):
+            if self._is_loaded:
+                return f"{self.name(rank)}: {message.message}"
+            self._load_faults[rank] = message.message
+        elif not isinstance(message, Beat):
             self.replies[rank] = message
             self.notify()
         return None
+
+    def _check_load_faults(self) -> None:
+        """One that all ranks share, such as a layout that the model refuses, names no rank."""
+        rank, fault = next(iter(self._load_faults.items()))
+        differ = len(set(self._load_faults.values())) > 1
+        if not differ and len(self._load_faults) == self._config.world_size:
+            self._fail(fault)
+        elif differ or time.monotonic() > self._heard[rank] + SHARED_FAULT_SECONDS:
+            self._fail(f"rank {rank}: {fault}")
 
     def _check_deadlines(self) -> None:
         now, limit = time.monotonic(), self._config.step_timeout

@@ -46,6 +46,7 @@ class _Rank:
             if not self._connected.wait(1):
                 print(f"fastdeploy: rank {self._rank}: {explain(error)}", file=sys.stderr)
                 self._end()
+            self._busy = False
             self._channel.send(Failed(explain(error)))
         threading.Event().wait()  # for the supervisor, which ends all ranks together
         raise AssertionError

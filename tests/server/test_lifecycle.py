@@ -4,7 +4,7 @@ import json
 import signal
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -200,6 +200,25 @@ def test_health_follows_the_engine(tiny):
     assert server.log.splitlines()[-1].startswith(
         "fastdeploy: error: the engine's process was ended by signal 9"
     )
+
+
+def test_a_frozen_engine_fails_open_requests_after_step_timeout(tiny):
+    with started(tiny["tiny_llama"], "--step-timeout", 1) as server:
+        engine = server.engine
+        stream = server.send(COMPLETIONS, ENDLESS | {"stream": True}).getresponse()
+        engine.suspend()
+        try:
+            status, reply = server.call(COMPLETIONS, SHORT)
+            *_, last, done, _ = stream.read().decode().split("\n\n")
+            assert (status, done, server.finish()) == (503, "data: [DONE]", 1)
+            assert is_gone(engine)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                engine.kill()
+    cause = "the engine's process is frozen: it has not answered within step_timeout of 1 s"
+    assert cause in reply["error"]["message"]
+    assert cause in last
+    assert server.log.splitlines()[1:] == [f"fastdeploy: error: {cause}"]
 
 
 def test_p6_servers_start_side_by_side_and_a_taken_port_is_named(tiny):

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -32,7 +32,7 @@ from fastdeploy_rocm.worker.step import ChunkResult
 from .errors import ApiError
 from .metrics import Metrics
 
-# After this long without a heartbeat, the engine counts as stuck.
+# After this long without a heartbeat, the engine counts as unhealthy.
 SILENCE_SECONDS = 10
 
 
@@ -91,6 +91,7 @@ class EngineClient:
         self._next_id = 0
         self._answers: dict[int, asyncio.Future[Administered]] = {}
         self._healthy_until = 0.0
+        self._missed_beats = 0
         self._refusal: ApiError | None = ApiError(503, "the model is still loading")
         self._ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
         self._socket, theirs = socket.socketpair()
@@ -109,45 +110,65 @@ class EngineClient:
     async def ready(self) -> Ready:
         return await self._ready
 
-    async def run(self) -> None:
+    async def run(self) -> NoReturn:
         """Handles the engine's messages. Raises ValueError, with the cause, when it ends."""
         reader, self._writer = await asyncio.open_unix_connection(
             sock=self._socket.dup(), limit=1 << 22
         )
         self._send(Start(self._config.model_dump(exclude_unset=True)))
-        decode = msgspec.msgpack.Decoder(messages.FromEngine).decode
+        tasks = asyncio.ensure_future(self._listen(reader)), asyncio.ensure_future(self._watch())
         try:
-            while True:
-                (size,) = messages.LENGTH.unpack(await reader.readexactly(messages.LENGTH.size))
-                match decode(await reader.readexactly(size)):
-                    case Progress() as progress:
-                        self._advance(progress)
-                    case Heartbeat(is_healthy):
-                        self._healthy_until = time.monotonic() + SILENCE_SECONDS * is_healthy
-                    case Ready() as ready:
-                        self._metrics.describe(self._config, ready.num_blocks)
-                        self._refusal, self._healthy_until = (
-                            None,
-                            time.monotonic() + SILENCE_SECONDS,
-                        )
-                        self._ready.set_result(ready)
-                    case Administered() as answer:
-                        waiter = self._answers.pop(answer.id, None)
-                        if waiter and not waiter.done():
-                            waiter.set_result(answer)
-                    case Failed(message):
-                        self.refuse_all(f"the engine has stopped: {message}")
-                        raise ValueError(message)
-        except (asyncio.IncompleteReadError, ConnectionError):
-            status = await asyncio.to_thread(self._process.wait)
-            cause = (
-                f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-            )
-            hint = ", perhaps for lack of memory" if status == -9 else ""
-            raise ValueError(f"the engine's process {cause}{hint}") from None
+            cause = await next(asyncio.as_completed(tasks))
+            self.refuse_all(f"the engine has stopped: {cause}")
+            raise ValueError(cause)
         finally:
+            for task in tasks:
+                task.cancel()
             self.refuse_all("the engine has stopped")
             self._writer.close()
+
+    async def _listen(self, reader: asyncio.StreamReader) -> str:
+        """Returns why the engine has ended."""
+        decode = msgspec.msgpack.Decoder(messages.FromEngine).decode
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                (size,) = messages.LENGTH.unpack(await reader.readexactly(messages.LENGTH.size))
+                message = decode(await reader.readexactly(size))
+                if isinstance(message, Failed):
+                    return message.message
+                self._handle(message)
+        status = await asyncio.to_thread(self._process.wait)
+        cause = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+        hint = ", perhaps for lack of memory" if status == -9 else ""
+        return f"the engine's process {cause}{hint}"
+
+    def _handle(self, message: messages.FromEngine) -> None:
+        self._missed_beats = 0
+        match message:
+            case Progress():
+                self._advance(message)
+            case Heartbeat(is_healthy):
+                self._healthy_until = time.monotonic() + SILENCE_SECONDS * is_healthy
+            case Ready():
+                self._metrics.describe(self._config, message.num_blocks)
+                self._refusal = None
+                self._healthy_until = time.monotonic() + SILENCE_SECONDS
+                self._ready.set_result(message)
+            case Administered():
+                waiter = self._answers.pop(message.id, None)
+                if waiter and not waiter.done():
+                    waiter.set_result(message)
+
+    async def _watch(self) -> str:
+        """Ends an engine that has been silent for step_timeout, once a request waits for it."""
+        limit, beat = self._config.step_timeout, messages.HEARTBEAT_SECONDS
+        # Counted, and not read from the clock, which runs on while this process is suspended.
+        while (self._missed_beats - 1) * beat <= limit or not (self._live or self._answers):
+            await asyncio.sleep(beat)
+            self._missed_beats += 1
+        self._process.kill()
+        timeout = f"step_timeout of {limit:g} s"
+        return f"the engine's process is frozen: it has not answered within {timeout}"
 
     def refuse_all(self, reason: str) -> None:
         self._refusal = ApiError(503, reason)

@@ -21,21 +21,10 @@ from fastdeploy_rocm.config import EngineConfig
 
 from . import messages
 from .admission import ModelFiles
+from .channel import Channel, Failed, explain
 from .core import Done
 from .engine import load_core
-from .messages import (
-    Abort,
-    Add,
-    Administer,
-    Administered,
-    Channel,
-    Failed,
-    Heartbeat,
-    Progress,
-    Ready,
-    Start,
-    explain,
-)
+from .messages import Abort, Add, Administer, Administered, Heartbeat, Progress, Ready, Start
 from .scheduler import Step
 from .sequence import Sequence
 

@@ -16,7 +16,7 @@ from tiny import DATA, edit_json
 
 from fastdeploy_rocm import LLM
 from fastdeploy_rocm.config import EngineConfig
-from fastdeploy_rocm.engine.messages import Channel
+from fastdeploy_rocm.engine.channel import Channel
 from fastdeploy_rocm.engine.ranks.launch import RankError
 from fastdeploy_rocm.engine.ranks.meeting import Meeting
 from fastdeploy_rocm.engine.ranks.protocol import Hello

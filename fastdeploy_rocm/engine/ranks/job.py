@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from fastdeploy_rocm.config import EngineConfig
-from fastdeploy_rocm.engine.messages import Failed
+from fastdeploy_rocm.engine.channel import Failed
 
 from .launch import HostRanks, RankError
 from .meeting import Meeting

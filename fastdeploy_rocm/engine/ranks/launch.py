@@ -13,7 +13,7 @@ import msgspec
 import psutil
 
 from fastdeploy_rocm.config import EngineConfig
-from fastdeploy_rocm.engine.messages import python_command
+from fastdeploy_rocm.engine.channel import python_command
 
 from .protocol import Begin
 

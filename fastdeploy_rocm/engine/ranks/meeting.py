@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 import msgspec
 
 from fastdeploy_rocm.config import EngineConfig
-from fastdeploy_rocm.engine.messages import Channel, Failed
+from fastdeploy_rocm.engine.channel import Channel, Failed
 from fastdeploy_rocm.version import __version__
 
 from . import protocol

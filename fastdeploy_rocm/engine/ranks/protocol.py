@@ -6,7 +6,7 @@ from typing import Any, overload
 
 import msgspec
 
-from fastdeploy_rocm.engine.messages import Failed, Message
+from fastdeploy_rocm.engine.channel import Failed, Message
 from fastdeploy_rocm.eplb.orders import Move, Report, Start
 from fastdeploy_rocm.worker.facts import Facts, Rates
 from fastdeploy_rocm.worker.step import Chunk, ChunkResult, Sampling

@@ -14,7 +14,7 @@ import psutil
 
 from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig
-from fastdeploy_rocm.engine.messages import Channel, Failed, explain
+from fastdeploy_rocm.engine.channel import Channel, Failed, explain
 from fastdeploy_rocm.engine.tokenizer import Tokenizer
 from fastdeploy_rocm.host import require_room_for_paddle, take_share_of_cores, usable_cores
 

@@ -13,12 +13,12 @@ import msgspec
 
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.engine import messages
+from fastdeploy_rocm.engine.channel import LENGTH, Failed, frame, python_command
 from fastdeploy_rocm.engine.messages import (
     Abort,
     Add,
     Administer,
     Administered,
-    Failed,
     Heartbeat,
     Progress,
     Ready,
@@ -97,7 +97,7 @@ class EngineClient:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                messages.python_command("fastdeploy_rocm.engine.process", str(theirs.fileno())),
+                python_command("fastdeploy_rocm.engine.process", str(theirs.fileno())),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # a terminal's Ctrl-C is for us alone
@@ -132,7 +132,7 @@ class EngineClient:
         decode = msgspec.msgpack.Decoder(messages.FromEngine).decode
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
-                (size,) = messages.LENGTH.unpack(await reader.readexactly(messages.LENGTH.size))
+                (size,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
                 message = decode(await reader.readexactly(size))
                 if isinstance(message, Failed):
                     return message.message
@@ -222,7 +222,7 @@ class EngineClient:
 
     def _send(self, message: messages.ToEngine) -> None:
         if not self._writer.is_closing():
-            self._writer.write(messages.frame(message))
+            self._writer.write(frame(message))
 
     def _advance(self, progress: Progress) -> None:
         now = time.monotonic()

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from standin import kernels
 from tiny import bits, golden_errors
 
 from fastdeploy_rocm import SamplingParams
@@ -106,11 +105,3 @@ def in_ranks(folder, code):
         "import os\nif 'PMI_RANK' in os.environ: import in_ranks\n"
     )
     return os.pathsep.join([str(folder), *sys.path])
-
-
-def run_on_rocm(code, *arguments, ranks=2, **variables):
-    """Runs a script that sees stand-in GPUs."""
-    variables |= kernels.environment(devices=ranks) | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", code, *arguments]
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")

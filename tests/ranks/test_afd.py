@@ -24,16 +24,8 @@ from fastdeploy_rocm.worker.stages import split
 from fastdeploy_rocm.worker.step import Chunk
 
 from .hosts import ADDRESSES, GENERATE
-from .jobs import (
-    afd,
-    alone,
-    golden_error,
-    in_ranks,
-    keep_moving,
-    ranks_under,
-    run_on_rocm,
-    together,
-)
+from .jobs import afd, alone, golden_error, in_ranks, keep_moving, ranks_under, together
+from .rocm_cases import check_on_rocm
 
 DEEPSEEK = DATA / "tiny_deepseek_v3"
 SMALL = {"max_num_batched_tokens": 40, "num_max_dispatch_tokens_per_rank": 4, "block_size": 8}
@@ -195,25 +187,6 @@ def test_a3_another_model_under_the_same_name_fails_the_handshake(start, tmp_pat
         assert "ranks 0 and 1 differ in the digest of their config.json" in process.stderr.read()
 
 
-ON_ROCM = """
-import sys
-from contextlib import ExitStack
-from unittest import mock
-from ranks.jobs import *
-from fastdeploy_rocm import LLM
-
-common = {"device": "rocm", "max_num_seqs": 3, "max_num_batched_tokens": 16, "block_size": 16}
-common |= {"num_gpu_blocks_override": 8, "num_max_dispatch_tokens_per_rank": 4}
-more = eval(sys.argv[2])
-with LLM(sys.argv[1], **common, **more) as llm:
-    if llm.eplb_stats:
-        keep_moving(llm)
-    found = together(llm, count=4, longest=24)
-    assert not llm.eplb_stats or llm.eplb_stats.moved_experts
-assert found == together(LLM(sys.argv[1], **common), count=4, longest=24)
-"""
-
-
 @pytest.mark.parametrize(
     ("settings", "variables"),
     [
@@ -223,4 +196,4 @@ assert found == together(LLM(sys.argv[1], **common), count=4, longest=24)
     ids=["IPC", "RCCL"],
 )
 def test_rocm_ranks(settings, variables):
-    run_on_rocm(ON_ROCM, DEEPSEEK, repr(settings), ranks=3, **variables)
+    check_on_rocm(DEEPSEEK, settings, ranks=3, **variables)

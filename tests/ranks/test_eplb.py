@@ -14,17 +14,8 @@ from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.eplb.load_file import LoadFile
 
 from . import mover_cases
-from .jobs import (
-    EP,
-    EPLB,
-    call_on_ranks,
-    in_ranks,
-    keep_moving,
-    layout,
-    ranks_under,
-    run_on_rocm,
-    together,
-)
+from .jobs import EP, EPLB, call_on_ranks, in_ranks, keep_moving, layout, ranks_under, together
+from .rocm_cases import check_on_rocm
 
 SMALL = {"max_num_batched_tokens": 40, "num_max_dispatch_tokens_per_rank": 4}
 ADMIN = {"redundant_expert_api_user": "ops", "redundant_expert_api_password": "sécret"}
@@ -148,28 +139,12 @@ def test_e2_swaps_and_cycles_leave_each_slot_its_experts_bytes():
 
 
 def test_e5_the_documented_command_counts_real_tokens_and_obeys_its_admin(tiny):
-    flags = [
-        "--tensor-parallel-size",
-        "2",
-        "--max-num-batched-tokens",
-        "32768",
-        "--trust-remote-code",
-        "--no-enable-prefix-caching",
-        "--disable-log-requests",
-        "--gpu_memory_utilization",
-        "0.8",
-        "--block-size",
-        "1",
-        "--enable-expert-parallel",
-        "--enable-eplb",
-        "--num-redundant-experts",
-        "8",
-        "--eplb-log-balancedness",
-        "--eplb-window-size",
-        "3000",
-        "--eplb-step-interval",
-        "1000",
-    ]
+    flags = """
+        --tensor-parallel-size 2 --max-num-batched-tokens 32768 --trust-remote-code
+        --no-enable-prefix-caching --disable-log-requests --gpu_memory_utilization 0.8
+        --block-size 1 --enable-expert-parallel --enable-eplb --num-redundant-experts 8
+        --eplb-log-balancedness --eplb-window-size 3000 --eplb-step-interval 1000
+    """.split()  # noqa: SIM905
     flags += "--compilation-config", '{"cudagraph_mode": "FULL_AND_PIECEWISE"}'
     flags += "--eplb-config", json.dumps(ADMIN | {"use_async": True})
     body = {"prompt": "0123456789", "max_tokens": 4, "ignore_eos": True, "temperature": 0}
@@ -234,25 +209,9 @@ def test_e6_a_redundancy_that_does_not_divide_is_refused_with_the_nearest(tiny):
         LLM(tiny["tiny_granite_moe"], **layout(dp=2, **EPLB, num_redundant_experts=1))
 
 
-ON_ROCM = """
-import sys
-from ranks.jobs import *
-from fastdeploy_rocm import LLM
-
-common = {"device": "rocm", "max_num_seqs": 2, "max_num_batched_tokens": 16, "block_size": 16}
-common |= {"num_gpu_blocks_override": 8, "num_max_dispatch_tokens_per_rank": 4}
-with LLM(sys.argv[1], **common, **layout(dp=2, **EPLB, num_redundant_experts=2)) as llm:
-    keep_moving(llm)
-    found = together(llm, count=5, longest=24)
-    assert llm.eplb_stats.moved_experts > 0
-    tokens = sum(len(prompt) + each.max_tokens - 1 for prompt, each in zip(*requests(5, 24)))
-    assert llm.core.balancer.window.total()[0].sum() == 3 * tokens  # and none of the padding
-assert found == together(LLM(sys.argv[1], **common), count=5, longest=24)
-"""
-
-
 def test_e5_two_rocm_ranks_move_experts_under_their_graphs(tiny):
-    run_on_rocm(ON_ROCM, tiny["tiny_granite_moe"])
+    settings = layout(dp=2, **EPLB, num_redundant_experts=2, max_num_seqs=2)
+    check_on_rocm(tiny["tiny_granite_moe"], settings, count=5, picks_per_token=3)
 
 
 @pytest.mark.parametrize("form", ["bf16", "fp8", "wint4"])

@@ -1,6 +1,5 @@
 """Requests on several ranks, against one rank and against transformers."""
 
-import json
 import os
 import shutil
 import time
@@ -13,17 +12,8 @@ from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.parallel_config import ModelShape
 
 from . import layer_cases
-from .jobs import (
-    EP,
-    alone,
-    call_on_ranks,
-    golden_error,
-    in_ranks,
-    layout,
-    ranks_under,
-    run_on_rocm,
-    together,
-)
+from .jobs import EP, alone, call_on_ranks, golden_error, in_ranks, layout, ranks_under, together
+from .rocm_cases import check_on_rocm
 
 # Small steps and a small cap put ranks on both exchanges, and in different phases.
 SMALL = {"max_num_batched_tokens": 40, "num_max_dispatch_tokens_per_rank": 4, "block_size": 8}
@@ -157,32 +147,13 @@ def test_l1_every_rank_notices_a_missing_expert(glm, tmp_path):
     assert not ranks_under(os.getpid())
 
 
-ON_ROCM = """
-import json, sys
-from pathlib import Path
-from ranks.jobs import *
-from fastdeploy_rocm import LLM
-
-folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
-common = {"device": "rocm", "max_num_seqs": 3, "max_num_batched_tokens": 16, "block_size": 16}
-common |= {"num_gpu_blocks_override": 8, "num_max_dispatch_tokens_per_rank": 4}
-with LLM(folder, **common, **settings) as llm:
-    found = together(llm, count=4, longest=24)
-    if settings["tensor_parallel_size"] > 1:
-        assert golden_error(llm, folder, 40) < 0.03
-        assert found == alone(llm, count=4, longest=24)
-    else:
-        assert found == together(LLM(folder, **common), count=4, longest=24)
-"""
-
-
 @pytest.mark.parametrize(
     ("settings", "variables"),
     [(layout(dp=2, **EP), {}), (layout(tp=2, **EP), {"STANDIN_NO_IPC": "1"}), (layout(tp=2), {})],
     ids=["EP over IPC", "TP and EP over RCCL", "TP"],
 )
 def test_two_rocm_ranks(glm, settings, variables):
-    run_on_rocm(ON_ROCM, glm, json.dumps(settings), **variables)
+    check_on_rocm(glm, settings, **variables)
 
 
 def test_r3_p7_scaling_and_the_shared_expert_count_once_on_every_path(glm):

@@ -161,11 +161,9 @@ def test_benchmarks_report_speed_and_limits(cli, tmp_path, words):
     path = tmp_path / "out.json"
     status, out, _ = cli("bench", *words.split(), "--model", "MODEL", *sizes, "--output-json", path)
     result = json.loads(path.read_text())
-    assert (status, result["version"], list(result["phases"])) == (
-        0,
-        1,
-        ["prefill", "decode", "total"],
-    )
+    assert status == 0
+    assert result["version"] == 1
+    assert list(result["phases"]) == ["prefill", "decode", "total"]
     total = result["phases"]["total"]
     assert total["tokens_per_s"] * result["latencies"][0] == pytest.approx(3 * (20 + 3))
     assert f"{total['limit']:.1f}" in out

@@ -91,9 +91,11 @@ def test_the_decoders_callable_runs_between_send_and_hook(fake, two_stage):
     buffer, events = fake.return_value, []
 
     def sending(*results):
-        return lambda *_, **__: (events.append("send"), (*results, lambda: events.append("hook")))[
-            1
-        ]
+        def send(*_, **__):
+            events.append("send")
+            return *results, lambda: events.append("hook")
+
+        return send
 
     buffer.low_latency_dispatch.side_effect = sending("x", "n", "handle", None)
     buffer.low_latency_dispatch_two_stage.side_effect = sending("x", "n", None, "handle", None)

@@ -121,9 +121,8 @@ def test_a_folder_without_a_tokenizer_takes_token_ids(moe_copy, tiny):
     assert len(llm.generate([1, 2], params)[0].outputs.token_ids) == 3
     with pytest.raises(ValueError, match=r"no tokenizer\.json"):
         llm.generate("text")
-    assert LLM(moe_copy, tokenizer=tiny["tiny_llama"]).generate("a", params)[
-        0
-    ].prompt_token_ids == [97]
+    borrowing = LLM(moe_copy, tokenizer=tiny["tiny_llama"])
+    assert borrowing.generate("a", params)[0].prompt_token_ids == [97]
 
 
 def test_a_tokenizer_that_would_truncate_does_not(moe_copy):

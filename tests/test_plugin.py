@@ -111,11 +111,9 @@ def test_training_gives_what_it_does_on_the_cpu():
 @in_child()
 def test_events_order_streams():
     x = paddle.to_tensor(VALUES)
-    main, side, event = (
-        paddle.device.current_stream(),
-        paddle.device.Stream(),
-        paddle.device.Event(),
-    )
+    main = paddle.device.current_stream()
+    side = paddle.device.Stream()
+    event = paddle.device.Event()
     with paddle.device.stream_guard(side):
         y = probe("copy", x)
     event.record(side)

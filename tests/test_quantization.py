@@ -72,10 +72,8 @@ def test_fp8_slices_and_permutations_keep_their_values(wide, llm, monkeypatch, b
 
 def test_an_fp8_model_alone_and_sliced(wide):
     # One tensor is left in floats without notice, and one module with it.
-    plain, listed = (
-        ["layers.1.self_attn.k_proj", "layers.2.mlp.shared_experts"],
-        ["layers.2.mlp.shared_experts"],
-    )
+    plain = ["layers.1.self_attn.k_proj", "layers.2.mlp.shared_experts"]
+    listed = ["layers.2.mlp.shared_experts"]
     folder = make_fp8(wide(), plain=plain, modules_to_not_convert=listed)
     meant, llm = LLM(make_fp8(wide("meant"), dequantised=True)), LLM(folder, quantization="wint4")
     assert difference(llm, meant) < 0.02

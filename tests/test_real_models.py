@@ -36,11 +36,9 @@ def test_logprobs_and_greedy_tokens(llm, golden):
         ):
             errors.append(abs(row[token].logprob - logprob))
             missed_leads += [lead] * (row[token].rank > 1)
-    error, share, lead = (
-        np.mean(errors),
-        len(missed_leads) / len(errors),
-        max(missed_leads, default=0),
-    )
+    error = np.mean(errors)
+    share = len(missed_leads) / len(errors)
+    lead = max(missed_leads, default=0)
     print(f"\n{golden['model']}: {len(errors)} steps, mean error {error:.4f}, ", end="")
     print(f"other token at {share:.2%}, largest lead there {lead:.3f}")
     assert error <= 0.02

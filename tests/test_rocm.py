@@ -111,16 +111,7 @@ def test_the_commands_take_the_gpu_and_print_nothing_else(tiny, tmp_path):
 
     env |= {"STANDIN_MEMORY": str(320 << 20), "STANDIN_COMPUTE_UNITS": "1"}
     model = "--model", tiny["tiny_granite_moe"], *SMALL, "--gpu-memory-utilization", "1"
-    workload = (
-        "--input-len",
-        "8",
-        "--output-len",
-        "3",
-        "--num-iters",
-        "1",
-        "--num-iters-warmup",
-        "0",
-    )
+    workload = "--input-len=8", "--output-len=3", "--num-iters=1", "--num-iters-warmup=0"
     result = run(FASTDEPLOY, "bench", "latency", *model, *workload, "--output-json", path, env=env)
     assert (result.returncode, result.stderr) == (0, "")
     facts = json.loads(path.read_text())

@@ -34,18 +34,14 @@ class Groups:
         self.lockstep, self.ep = world.block(config.lockstep_size), world.block(config.ep_size)
         self.has_attention = world.rank < config.attention_ranks
         self.has_ffns = not (config.afd_config and self.has_attention)
-        attention, ffn = (
-            world.ranks[: config.attention_ranks],
-            world.ranks[config.attention_ranks :],
-        )
+        attention = world.ranks[: config.attention_ranks]
+        ffn = world.ranks[config.attention_ranks :]
         if ffn:
             self.ep = Group(world.job, [*ffn, *attention])
         self.role = Group(world.job, attention if self.has_attention else ffn)
         among = self.role if self.has_attention else world.block(1)
-        self.tp, self.logits = (
-            among.block(config.tensor_parallel_size),
-            among.block(config.logits_size),
-        )
+        self.tp = among.block(config.tensor_parallel_size)
+        self.logits = among.block(config.logits_size)
         self.dense = among.block(1 if ffn else config.dense_size)
         # The ranks at this one's place in each replica.
         self.dp = Group(world.job, among.ranks[self.tp.rank :: self.tp.world_size])

@@ -24,23 +24,20 @@ class Windows:
         except OSError as error:
             fault = error
         handles = group.gather_arrays(np.frombuffer(handle, np.uint8))
+        near = filter(group.is_near, range(group.world_size)) if handles.any(1).all() else ()
         try:
-            for peer in filter(
-                group.is_near, range(group.world_size) if handles.any(1).all() else ()
-            ):
-                own = peer == group.rank
-                self.mapped[peer] = (
-                    self.own
-                    if own
-                    else peer_memory.open_memory(device, handles[peer].tobytes(), size)
-                )
+            for peer in near:
+                if peer == group.rank:
+                    self.mapped[peer] = self.own
+                else:
+                    theirs = handles[peer].tobytes()
+                    self.mapped[peer] = peer_memory.open_memory(device, theirs, size)
         except OSError as error:
             fault = error
         if (failed := group.gather_arrays(fault is not None)).any():
             self.close()
-            raise fault or OSError(
-                f"rank {group.ranks[int(failed.argmax())]} cannot share its memory"
-            )
+            first = group.ranks[int(failed.argmax())]
+            raise fault or OSError(f"rank {first} cannot share its memory")
 
     def close(self) -> None:
         """Also by all together, since peers must let go of memory before its owner does."""

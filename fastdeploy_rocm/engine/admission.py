@@ -54,11 +54,9 @@ class Admission:
         self, files: ModelFiles, vocab_size: int, max_model_len: int, cache_tokens: int
     ) -> None:
         self.tokenizer, self.defaults = files.tokenizer, files.defaults
-        self.vocab_size, self.max_model_len, self.cache_tokens = (
-            vocab_size,
-            max_model_len,
-            cache_tokens,
-        )
+        self.vocab_size = vocab_size
+        self.max_model_len = max_model_len
+        self.cache_tokens = cache_tokens
         self.grammars = files.grammars(vocab_size)
         self._spellings = lru_cache(1)(self._spell)  # a call's prompts share them
 
@@ -117,15 +115,11 @@ class Admission:
         return Request(index, text, job, job.sequences(self.grammars), options)
 
     def _spell(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
-        spellings = (
-            tuple(
-                self.require_tokenizer("bad_words", "bad_words").encode(
-                    space + word.lstrip(), False
-                )
-            )
-            for word in words
-            for space in ("", " ")
-        )
+        if not words:
+            return ()
+        encode = self.require_tokenizer("bad_words", "bad_words").encode
+        texts = (space + word.lstrip() for word in words for space in ("", " "))
+        spellings = (tuple(encode(text, False)) for text in texts)
         return tuple(each for each in spellings if each and max(each) < self.vocab_size)
 
     def _rules(self, params: SamplingParams, thinking: Thinking | None) -> RuleSpec | None:

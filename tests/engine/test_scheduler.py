@@ -24,11 +24,9 @@ def next_token(context):
 
 class CheckingWorker:
     def __init__(self, block_size, max_sequences, max_tokens, failing_steps=()):
-        self.block_size, self.limits, self.failing = (
-            block_size,
-            (max_sequences, max_tokens),
-            failing_steps,
-        )
+        self.block_size = block_size
+        self.limits = (max_sequences, max_tokens)
+        self.failing = failing_steps
         self.cache, self.steps = {}, []
 
     def slot(self, chunk, position):

@@ -85,10 +85,8 @@ def test_simulate_gives_figures_that_can_be_worked_out(cli, tmp_path):
     status, output, _ = cli(*words, "--json")
     result = json.loads(output)
     assert (status, result["prefill_steps"], result["decode_steps"]) == (0, 2, 60)
-    assert (result["unbalanced_prefill_balancedness"], result["prefill_balancedness"]) == (
-        0.25,
-        0.5,
-    )
+    assert result["unbalanced_prefill_balancedness"] == 0.25
+    assert result["prefill_balancedness"] == 0.5
     assert (result["unbalanced_decode_max_experts"], result["decode_max_experts"]) == (2, 1)
     output = cli(*words, "--num-redundant-experts", 4, "--decode-tokens", 1)[1]
     assert re.search(r"0\.250 +1\.000\n.* 2\.00 +1\.00\n", output)

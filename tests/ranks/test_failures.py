@@ -108,10 +108,8 @@ def test_p4_the_server_pauses_for_a_restart_and_gives_up_after_repeated_failures
 
 
 def test_p5_p6_servers_start_together_and_leave_nothing_behind(tiny):
-    flags, shared_files = (
-        ("--model", tiny["tiny_granite_moe"], *TWO_RANKS),
-        set(os.listdir("/dev/shm")),
-    )
+    flags = ("--model", tiny["tiny_granite_moe"], *TWO_RANKS)
+    shared_files = set(os.listdir("/dev/shm"))
     with ExitStack() as stack:
         loading, *servers = (stack.enter_context(started(*flags, wait=False)) for _ in range(5))
         wait_until(lambda: len(ranks_under(loading.process.pid)) == 2)

@@ -78,10 +78,8 @@ def test_an_index_out_of_range_touches_no_memory(outside):
         ([3], [0, 1], [0, outside], [0]),
         ([0], [0, 1], [0, 1], [outside]),
     ]:
-        assert array(ops.paged_attention(queries, cache, *map(ints, layout), 16, 1.0)).shape == (
-            1,
-            8,
-        )
+        attended = ops.paged_attention(queries, cache, *map(ints, layout), 16, 1.0)
+        assert array(attended).shape == (1, 8)
 
     logits, reals = tensor([[0, 1]]), tensor([[0, 1, 0, 1, 0, 0]])
     integers = tensor([[0, 0, 0, 0, 0, 1, 2]], np.int64)

@@ -73,11 +73,9 @@ def test_bias_and_bad_words(server):
         }
         return server.call(COMPLETIONS, body | fields)[1]["choices"][0]["text"]
 
-    assert (text(), text(bad_words=["AA"]), text(bad_words=["AAA", "xA"])) == (
-        "AAAA",
-        "ABAB",
-        "BAAB",
-    )
+    assert text() == "AAAA"
+    assert text(bad_words=["AA"]) == "ABAB"
+    assert text(bad_words=["AAA", "xA"]) == "BAAB"
     assert text(bad_words=["A"], bad_words_token_ids=[66]) == "CCCC"
 
 
@@ -121,11 +119,9 @@ def test_chat_logprobs_and_their_variants(server):
         )
         return [entry.logprob for entry in reply.choices[0].logprobs.content[0].top_logprobs]
 
-    raw, scaled, nucleus = (
-        first(),
-        first(temp_scaled_logprobs=True),
-        first(top_p_normalized_logprobs=True),
-    )
+    raw = first()
+    scaled = first(temp_scaled_logprobs=True)
+    nucleus = first(top_p_normalized_logprobs=True)
     assert raw == sorted(raw, reverse=True)
     assert scaled[0] - scaled[19] == pytest.approx(2 * (raw[0] - raw[19]), rel=1e-4)
     kept = sum(value > -9999 for value in nucleus)
@@ -178,10 +174,8 @@ def test_s2_no_part_of_a_stop_string_is_sent(server):
     text = server.call(COMPLETIONS, body)[1]["choices"][0]["text"]
     stop, at = text[10:14], text.index(text[10:14])
     events = server.events(COMPLETIONS, body | {"stop": stop})
-    assert (joined(events, "text"), events[-1]["choices"][0]["finish_reason"]) == (
-        [text[:at]],
-        "stop",
-    )
+    assert joined(events, "text") == [text[:at]]
+    assert events[-1]["choices"][0]["finish_reason"] == "stop"
     assert joined(server.events(COMPLETIONS, body | {"stop": text[-2:] + "!"}), "text") == [text]
     kept = server.events(COMPLETIONS, body | {"stop": stop, "include_stop_str_in_output": True})
     assert joined(kept, "text") == [text[: at + 4]]
@@ -231,11 +225,9 @@ def test_s5_forced_tool_calls(server):
     named = {"type": "function", "function": {"name": "tides"}}
     (choice,) = create(tool_choice=named, **options).choices
     (call,) = choice.message.tool_calls
-    assert (choice.finish_reason, choice.message.content, call.function.name) == (
-        "tool_calls",
-        None,
-        "tides",
-    )
+    assert choice.finish_reason == "tool_calls"
+    assert choice.message.content is None
+    assert call.function.name == "tides"
     jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
 
     chunks = list(create(tool_choice=named, stream=True, **options))

@@ -45,12 +45,10 @@ def test_flags_in_either_spelling_win_over_the_file(tmp_path, capsys):
         "--trust-remote-code --engine_worker_queue_port 8002,8003 --enable-logprob --lm_head-fp32"
     )
     engine, server = settings("--config", path, "--max_model_len", 32, "-tp", 1, *peers.split())
-    assert (engine.model, engine.max_model_len, server.port, server.host) == (
-        "m",
-        32,
-        1,
-        "127.0.0.1",
-    )
+    assert engine.model == "m"
+    assert engine.max_model_len == 32
+    assert server.port == 1
+    assert server.host == "127.0.0.1"
     assert "'k'" not in repr(server)
     assert ["has no effect" in line for line in capsys.readouterr().err.splitlines()] == [True] * 5
 
@@ -101,10 +99,8 @@ def test_s10_the_key_guards_every_route_but_health(tiny):
         assert (server.call("/health")[0], server.call("/metrics", port=port)[0]) == (200, 401)
 
         server.key = "sesame"
-        assert (server.call("/metrics", port=port)[0], server.call("/v1/models", port=port)[0]) == (
-            200,
-            404,
-        )
+        assert server.call("/metrics", port=port)[0] == 200
+        assert server.call("/v1/models", port=port)[0] == 404
         assert server.call(COMPLETIONS, SHORT | {"prompt": "a secret"})[0] == 200
         assert server.call(COMPLETIONS, {"prompt": ["a secret", 1]})[0] == 400
         sockets = [
@@ -143,11 +139,9 @@ def test_s4_a_client_that_leaves_frees_its_blocks(server, stream):
 def test_a_long_prompt_holds_up_others_by_one_chunk(tiny, monkeypatch):
     from fastdeploy_rocm import LLM
 
-    llm, steps, schedule = (
-        LLM(tiny["tiny_llama"], max_num_batched_tokens=64),
-        [],
-        Scheduler.schedule,
-    )
+    llm = LLM(tiny["tiny_llama"], max_num_batched_tokens=64)
+    steps = []
+    schedule = Scheduler.schedule
     stream = llm.generate([1], SamplingParams(max_tokens=99, ignore_eos=True), stream=True)
     next(stream)
     monkeypatch.setattr(
@@ -283,10 +277,8 @@ def test_run_batch_fails_bad_lines_alone(llm, cli, tmp_path):
     assert [each["response"]["status_code"] for each in results] == [200, 400, 400, 400, 200]
     assert results[1]["error"]["message"].startswith("line 3:")
     expected = llm.generate("Hi", SamplingParams(max_tokens=9, temperature=0))[0].outputs.text
-    assert (results[4]["custom_id"], results[4]["response"]["body"]["choices"][0]["text"]) == (
-        "z",
-        expected,
-    )
+    assert results[4]["custom_id"] == "z"
+    assert results[4]["response"]["body"]["choices"][0]["text"] == expected
     assert (
         "is the input file" in cli("run-batch", "-i", source, "-o", source, "--model", "MODEL")[2]
     )

@@ -170,22 +170,14 @@ class Buffer:
                 raise ValueError("with a handle, dispatch takes neither topk_idx nor topk_weights")
             require_tensor(planes[0], "x", planes[0].dtype, [len(handle.sent_ids), None])
             sent = handle.sent_ids, handle.sent_weights, handle.slots
-            return (
-                _rows_of(exact.dispatch(group, planes, *sent, True)()[0]),
-                None,
-                None,
-                None,
-                None,
-                DONE,
-            )
+            arrived, _ = exact.dispatch(group, planes, *sent, True)()
+            return _rows_of(arrived), None, None, None, None, DONE
         if topk_idx is None or num_tokens_per_expert is None or expert_alignment < 1:
             raise ValueError("dispatch needs topk_idx, its layout and a positive expert_alignment")
         require_picks(topk_idx, topk_weights, planes[0].shape[0])
         num_experts = num_tokens_per_expert.shape[0]
-        ids, slots = (
-            self._picks_on_host(topk_idx, num_experts),
-            slots_per_rank(num_experts, group.world_size),
-        )
+        ids = self._picks_on_host(topk_idx, num_experts)
+        slots = slots_per_rank(num_experts, group.world_size)
         weights = (
             np.ones(ids.shape, np.float32) if topk_weights is None else ops.to_array(topk_weights)
         )

@@ -85,11 +85,9 @@ def dispatch(
     """Starts sending each token once to each rank, or to each host, that holds one of its picks."""
     top_k = ids.shape[1]
     notes = np.empty((len(ids), 1 + 2 * top_k), np.int32)
-    notes[:, 0], notes[:, 1 : 1 + top_k], notes[:, 1 + top_k :] = (
-        group.rank,
-        ids,
-        weights.view(np.int32),
-    )
+    notes[:, 0] = group.rank
+    notes[:, 1 : 1 + top_k] = ids
+    notes[:, 1 + top_k :] = weights.view(np.int32)
     relayed = two_stage and group.can_relay and 1 < group.hosts < group.world_size
     first = group.across_hosts if relayed else group
     span = slots * group.world_size // first.world_size

@@ -136,9 +136,8 @@ class Mailboxes:
     def take(self, planes: Sequence[Tensor], capacity: int) -> Mailbox:
         if sum(box.busy for box in self._boxes) >= MAX_IN_FLIGHT:
             raise RuntimeError(f"{MAX_IN_FLIGHT} low-latency calls still wait for their hooks")
-        size = plane_offsets(self._group.world_size, capacity, [b for *_, b in kinds_of(planes)])[
-            -1
-        ]
+        row_bytes = [size for *_, size in kinds_of(planes)]
+        size = plane_offsets(self._group.world_size, capacity, row_bytes)[-1]
         idle = [box for box in self._boxes if not box.busy]
         for box in idle:
             if box.size >= size:

@@ -70,11 +70,9 @@ class RankCore:
         }
 
         schedulers = [Scheduler.of(config, facts) for _ in range(config.replicas)]
-        self.replicas, size, tp = (
-            Replicas(schedulers),
-            config.lockstep_size,
-            config.tensor_parallel_size,
-        )
+        self.replicas = Replicas(schedulers)
+        size = config.lockstep_size
+        tp = config.tensor_parallel_size
         self._teams = [
             _Team(range(first, first + size), schedulers[first // tp : (first + size) // tp])
             for first in range(0, config.world_size, size)

@@ -88,11 +88,9 @@ class Meeting:
         return struct.unpack("iII", credentials)[1] == os.geteuid()
 
     def _greet(self, connection: socket.socket, source: tuple[str, int] | str) -> None:
-        config, channel, greeting = (
-            self._config,
-            Channel(keep_alive(connection), protocol.ToSupervisor),
-            None,
-        )
+        config = self._config
+        channel = Channel(keep_alive(connection), protocol.ToSupervisor)
+        greeting = None
         if self._is_allowed(connection, source):
             connection.settimeout(GREETING_SECONDS)
             with suppress(EOFError, msgspec.DecodeError):

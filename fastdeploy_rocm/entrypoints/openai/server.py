@@ -99,10 +99,8 @@ async def _serve(
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, drain)
-    serving, running = (
-        asyncio.ensure_future(http.serve(listeners)),
-        asyncio.ensure_future(backend.run(announce)),
-    )
+    serving = asyncio.ensure_future(http.serve(listeners))
+    running = asyncio.ensure_future(backend.run(announce))
     await asyncio.wait((serving, running), return_when=asyncio.FIRST_COMPLETED)
     if running.done():
         http.should_exit = True

@@ -77,11 +77,9 @@ class LatentAttention(nn.Layer):
     def __init__(self, plan: LoadPlan, name: str, config: LatentConfig) -> None:
         super().__init__()
         tp, hidden, bias = plan.groups.tp, config.hidden_size, config.attention_bias
-        all_heads, latent, rank = (
-            config.num_attention_heads,
-            config.kv_lora_rank,
-            config.q_lora_rank,
-        )
+        all_heads = config.num_attention_heads
+        latent = config.kv_lora_rank
+        rank = config.q_lora_rank
         plain, rope, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
         heads = share(all_heads, tp.rank, tp.world_size)
         self.heads, self.sizes, self.device = len(heads), (latent, rope), plan.device

@@ -48,9 +48,8 @@ class Part:
     def shape(self) -> tuple[int, ...]:
         whole = self.stored_shape[self.matrix is not None :]
         cuts = (self.rows, self.columns)[: len(whole)]
-        return *(
-            size if cut is None else len(cut) for size, cut in zip(whole, cuts, strict=False)
-        ), *whole[2:]
+        kept = (size if cut is None else len(cut) for size, cut in zip(whole, cuts, strict=False))
+        return *kept, *whole[2:]
 
     def stored_rows(self, start: int, stop: int) -> NDArray[Any]:
         """Where a range of its rows lies in the stored matrix."""

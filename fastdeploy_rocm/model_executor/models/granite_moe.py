@@ -28,11 +28,9 @@ class GraniteMoeConfig(DecoderConfig):
 
 class GraniteMoeForCausalLM(CausalLM):
     def __init__(self, plan: LoadPlan, config: GraniteMoeConfig) -> None:
-        count, hidden, width = (
-            config.num_local_experts,
-            config.hidden_size,
-            config.intermediate_size,
-        )
+        count = config.num_local_experts
+        hidden = config.hidden_size
+        width = config.intermediate_size
         moe = MoeBuilder(plan, config.moe)
 
         def blocks(index: int, layer: str) -> tuple[Attention, FusedMoE]:

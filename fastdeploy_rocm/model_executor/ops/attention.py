@@ -8,9 +8,8 @@ from .library import run_op
 
 def new_kv_cache(slots: int, kv_heads: int, head_dim: int, device: Device | None = None) -> Tensor:
     """One layer's bf16 keys and values, in a private layout."""
-    return run_op("fd_new_kv_cache", (device or current_device()).like, slots, kv_heads, head_dim)[
-        0
-    ]
+    like = (device or current_device()).like
+    return run_op("fd_new_kv_cache", like, slots, kv_heads, head_dim)[0]
 
 
 def rotary_table(positions: Tensor, frequencies: Tensor, scale: float = 1.0) -> Tensor:

@@ -24,10 +24,8 @@ class MoeBuilder:
         # The groups within which a routed expert, and the shared one, are sliced.
         if groups.config.afd_config:
             shared = plan.shared(RemoteFfn, groups, spec.hidden)
-            self._exchange, self._sliced = (
-                Disaggregated(groups, spec, plan.balanced, shared),
-                (alone, alone),
-            )
+            self._exchange = Disaggregated(groups, spec, plan.balanced, shared)
+            self._sliced = (alone, alone)
         elif groups.config.layer_mode == "all2all":
             self._exchange, self._sliced = AllToAll(groups, spec, plan.balanced), (alone, alone)
         elif ep.world_size > 1:

@@ -97,11 +97,9 @@ class FusedMoE(nn.Layer):
         self.spec, self.layer_idx, self.exchange = spec, layer_idx, exchange
         self.gate, self.gate_correction_bias = gate, bias
         self.experts, self.shared_experts = experts, shared_experts
-        self.top_k, self.topk_method, self.renormalize = (
-            spec.top_k,
-            spec.topk_method,
-            spec.renormalize,
-        )
+        self.top_k = spec.top_k
+        self.topk_method = spec.topk_method
+        self.renormalize = spec.renormalize
         self.n_group, self.topk_group = spec.n_group, spec.topk_group
         self.routed_scaling_factor = spec.routed_scaling_factor
 

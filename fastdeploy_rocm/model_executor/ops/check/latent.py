@@ -39,10 +39,8 @@ def latent_cases(
         store, cache = storing(d, slots, 1)
         store()
         absorbed, turned = (noise(d, tokens, heads, size, bf16=True) for size in (LATENT, ROPE))
-        bounds, table = (
-            np.arange(sequences + 1),
-            np.random.default_rng(0).permutation(slots // BLOCK),
-        )
+        bounds = np.arange(sequences + 1)
+        table = np.random.default_rng(0).permutation(slots // BLOCK)
         layout = positions, bounds * tokens // sequences, bounds * context // BLOCK, table
         at, starts, table_starts, blocks = (ints(d, part) for part in layout)
         arguments = absorbed, turned, cache, at, starts, table_starts, blocks, BLOCK, row**-0.5

@@ -24,7 +24,8 @@ constexpr int cached_head_size(int64_t head_dim, bool on_gpu) {
   return !on_gpu ? round_up(head_dim, kPanel) : head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : 256;
 }
 
-enum class Format { kBf16, kInt8, kInt4, kFp8 };
+// kCompact is bf16 in fewer bytes, on the CPU alone (cpu/compact.h).
+enum class Format { kBf16, kInt8, kInt4, kFp8, kCompact };
 
 // How a packed weight is held. In the coded formats (coding.h) an output has a scale for each
 // `group` values of k, a power of two. The first group is `phase` values short, as in a slice that
@@ -33,7 +34,8 @@ struct Coding {
   Format format = Format::kBf16;
   int group = 0, phase = 0;
 
-  constexpr bool coded() const { return format != Format::kBf16; }
+  constexpr bool coded() const { return format != Format::kBf16 && !compact(); }
+  constexpr bool compact() const { return format == Format::kCompact; }
   constexpr int group_of(int k) const { return (k + phase) >> __builtin_ctz(group); }
 };
 

@@ -64,10 +64,13 @@ __attribute__((noinline)) void attend_tile(const AttentionArgs& a, const Partiti
   constexpr int kPanels = tile_panels(Rows);
   const int count = *std::max_element(visible, visible + Rows), used = ceil_div(count, kPanel);
   const int64_t dim = a.cache.head_dim, dim_panels = ceil_div(dim, kPanel);
-  // Keys fetch their page's values, which follow them.
-  const Prefetch values_ahead{page_size(a.cache) * int64_t{sizeof(Bf16)}, 0};
   Tile<Rows, kPanels> tile;
   const Bf16* panels[kPanels];
+  // Keys fetch their page's values, which follow them.
+  const auto values_ahead = [&, size = page_size(a.cache)](int64_t pair) {
+    FD_UNROLL
+    for (const Bf16* keys : panels) __builtin_prefetch(keys + size + pair * kLine);
+  };
 
   // A tile that reaches past the last page or panel repeats it, into columns that nobody reads.
   alignas(64) float scores[Rows][kPartition];
@@ -94,7 +97,7 @@ __attribute__((noinline)) void attend_tile(const AttentionArgs& a, const Partiti
         panels[p] = pages.values[page] + std::min(panel + p, dim_panels - 1) * kPanel * kPanel;
       }
       const int pairs = ceil_div(std::min(kPanel, count - page * kPanel), 2);
-      tile.multiply(rows, page * kPanel, panels, pairs, {});
+      tile.multiply(rows, page * kPanel, panels, pairs, [](int64_t) {});
     }
     tile.store_to(out->values + panel * kPanel, sizeof(*out) / sizeof(float));
   }
@@ -108,7 +111,7 @@ class HeadUnit : public HeadRows {
     const PartitionPages pages(a_, unit_, partition * kPartition);
     int seen[kUnitRows];
     for (int r = 0; r < unit_.rows; ++r) seen[r] = visible(r, partition);
-    for_row_tiles(unit_.rows, [&](int first, int height) {
+    RowTiles<>(unit_.rows).each([&](int first, int height) {
       with_rows(height, [&](auto constant) {
         attend_tile<constant()>(a_, pages, queries_ + first, seen + first, out + first);
       });

@@ -58,9 +58,7 @@ void weigh(float* scores, int visible, int count, float scale, Activation* weigh
   for (int i = 0; i < end; i += kLanes) top = maximum(top, load(scores + i));
   const float best = visible ? max_lane(top) : 0;
   for (int i = 0; i < end; i += kLanes) {
-    const Floats weight = round_to_bf16(exp((load(scores + i) - best) * scale));
-    store_exact(weights + i, weight);
-    total += weight;
+    total += store_activation(weights + i, exp((load(scores + i) - best) * scale));
   }
   partial.top = best * scale;
   partial.total = sum_lanes(total);

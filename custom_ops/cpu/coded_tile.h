@@ -29,6 +29,10 @@ constexpr int input_bytes(Format format) {
   return format == Format::kInt4 ? 1 : format == Format::kInt8 ? 2 : 4;
 }
 
+constexpr bool sums_in_halves(Format format) {
+  return format == Format::kInt4 && kByteSumsInHalves;
+}
+
 constexpr int64_t input_record(const CodedLayout& layout, int group) {
   return group * sizeof(InputGroup) + int64_t{layout.start(group)} * input_bytes(layout.format);
 }
@@ -60,7 +64,7 @@ FD_INLINE void encode_inputs(const T* x, int count, int length, char* record) {
     }
     total = across_lanes(total, [](Ints a, Ints b) { return a + b; });
     const uint32_t start = -code_offset(kFormat) * static_cast<uint32_t>(total[0]);
-    header = {largest[0] * (1 / kLargest), kFormat == Format::kInt4 ? start & 0xffff : start};
+    header = {largest[0] * (1 / kLargest), sums_in_halves(kFormat) ? start & 0xffff : start};
   }
   std::memcpy(record, &header, sizeof header);
 }
@@ -143,11 +147,11 @@ class CodedTile {
     return Words{} + load_as<uint32_t>(x_[row] + at);
   }
 
-  // Low tiles read each line once and at once, so it need not push anything out of the caches.
+  // A line that a low tile reads once, and at once, need not push anything out of the caches.
   FD_INLINE void prefetch(int bytes) {
     FD_UNROLL
     for (int p = 0; p < Panels; ++p)
-      __builtin_prefetch(fetch_ + p * stream_, 0, Rows < 3 && Panels > 1 ? 0 : 3);
+      __builtin_prefetch(fetch_ + p * stream_, 0, Rows < 3 && Panels > 1 && kLanes < 16 ? 0 : 3);
     fetch_ += bytes;
   }
 
@@ -193,12 +197,12 @@ class CodedTile {
     FD_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const Floats scale =
-          load_whole(reinterpret_cast<const Scale*>(scales + v / kPanelVectors * stream_) +
-                     v % kPanelVectors * kLanes);
+          load(reinterpret_cast<const Scale*>(scales + v / kPanelVectors * stream_) +
+               v % kPanelVectors * kLanes);
       FD_UNROLL
       for (int r = 0; r < Rows; ++r) {
         Words sum = (Words)sums_[r][v];
-        if (kFormat == Format::kInt4) sum = multiply_pairs(sum, Words{} + 0x00010001);
+        if (sums_in_halves(kFormat)) sum = multiply_pairs(sum, Words{} + 0x00010001);
         const Floats real =
             kFormat == Format::kFp8 ? (Floats)sum : __builtin_convertvector((Ints)sum, Floats);
         float* total = sums + r * kBlock + v * kLanes;
@@ -237,7 +241,7 @@ inline void multiply_coded(const Activation* const* rows, int count, const Coded
         first < turn ? block + layout.record(first) + distance : next + layout.record(first - turn);
     CodedChunk chunk{block, fetch, stream, first, end, step};
     const int64_t share = (layout.record(end) - layout.record(first)) * step / (4 * kPanel);
-    for_row_tiles<kCodedRows>(count, [&](int row, int height) {
+    RowTiles<kCodedRows>(count).each([&](int row, int height) {
       with_format(layout.format, [&](auto format) {
         with_rows<kCodedRows>(height, [&](auto constant) {
           multiply_coded_tiles<format(), constant()>(rows + row, layout, chunk,

@@ -50,17 +50,17 @@ void multiply_grouped(const PicksByExpert& sorted, const Bf16* weights, int64_t 
                       Coding coding, const Input& input, const Output& output) {
   const PackedLayout layout(outputs, k, coding);
   const int64_t blocks = layout.blocks, tasks = sorted.bands.size() * blocks;
-  const auto block_of = [&](int64_t task) {
-    return weights + sorted.bands[task / blocks].expert * layout.matrix +
-           task % blocks * layout.panel;
+  const auto matrix_of = [&](int64_t task) {
+    return weights + sorted.bands[task / blocks].expert * layout.matrix;
   };
   parallel_for(tasks, [&](int64_t task) {
     const PicksByExpert::Band& band = sorted.bands[task / blocks];
     const Activation* rows[kTaskRows];
     for (int r = 0; r < band.count; ++r) rows[r] = input(band.first + r);
     alignas(64) float sums[kTaskRows * kBlock];
-    multiply_block(rows, band.count, k, block_of(task), layout.stream, sums,
-                   block_of(std::min(task + 1, tasks - 1)), coding);
+    const int64_t next = std::min(task + 1, tasks - 1);
+    multiply_block(rows, band.count, layout, matrix_of(task), task % blocks, sums,
+                   matrix_of(next) + next % blocks * layout.panel);
     for (int r = 0; r < band.count; ++r)
       output(band.first + r, task % blocks * kBlock, sums + r * kBlock);
   });
@@ -80,8 +80,7 @@ inline void expert_ffn(const ExpertFfnArgs& a) {
       [&](int64_t i, int64_t column, const float* sums) {
         for (int j = 0; j < kBlock / 2; j += kLanes) {
           const float* gate = sums + j / kPanel * 2 * kPanel + j % kPanel;
-          store_exact(inner.row(i) + column / 2 + j,
-                      round_to_bf16(silu(load(gate)) * load(gate + kPanel)));
+          store_activation(inner.row(i) + column / 2 + j, silu(load(gate)) * load(gate + kPanel));
         }
       });
 
@@ -116,10 +115,13 @@ inline void combine(const CombineArgs& a) {
         terms.push_back({a.rows + a.row_of(pick) * a.hidden, a.weights[pick]});
     }
     const Term *first = terms.data(), *end = first + terms.size();
+    const int64_t next_token = a.top_k * a.hidden;
     for_vectors(a.hidden, [&](int64_t i, int lanes) {
       Floats sum{};
-      for (const Term* term = first; term != end; ++term)
+      for (const Term* term = first; term != end; ++term) {
+        __builtin_prefetch(term->row + next_token + i);
         sum = fma(splat(term->weight), load(term->row + i, lanes), sum);
+      }
       store(a.out + token * a.hidden + i, sum, lanes);
     });
   });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "buffers.h"
+#include "compact.h"
 #include "panels.h"
 #include "thread_pool.h"
 
@@ -14,19 +15,27 @@ constexpr int kChunk = 512;
 
 constexpr int64_t panel_size(int64_t k) { return ceil_div(k, 2) * kLine; }
 
-// Where things lie in packed [n, k] matrices, in units of two bytes.
+// Where things lie in packed [n, k] matrices, in units of two bytes. A compact matrix ends with
+// its panels' spare parts, in the same order.
 struct PackedLayout {
-  int64_t blocks, panel, stream, matrix;
+  int64_t k;
+  Coding coding;
+  int64_t blocks, spare, panel, stream, matrix;
 
   PackedLayout(int64_t n, int64_t k, Coding coding = {})
-      : blocks(ceil_div(n, kBlock)),
-        panel(coding.coded() ? CodedLayout(coding, k).panel_bytes(false) / 2 : panel_size(k)),
+      : k(k),
+        coding(coding),
+        blocks(ceil_div(n, kBlock)),
+        spare(coding.compact() ? panel_size(k) / kQuadLines : 0),
+        panel(coding.coded()     ? CodedLayout(coding, k).panel_bytes(false) / 2
+              : coding.compact() ? compact_lines(k) * kLine - spare
+                                 : panel_size(k)),
         stream(blocks * panel),
-        matrix(kStreams * stream) {}
+        matrix(kStreams * blocks * (panel + spare)) {}
 
-  int64_t panel_offset(int64_t index) const {
-    return cpu_panel_order(index, blocks * kBlock) * panel;
-  }
+  int64_t order(int64_t index) const { return cpu_panel_order(index, blocks * kBlock); }
+  int64_t panel_offset(int64_t index) const { return order(index) * panel; }
+  int64_t spare_offset(int64_t index) const { return kStreams * stream + order(index) * spare; }
 };
 
 // The height of the fewest equal bands, of whole tiles, that cover `rows` > 0.
@@ -38,9 +47,15 @@ constexpr int64_t band_rows(int64_t rows) {
 inline void pack(const PackArgs& a) {
   const PackedLayout layout(a.n, a.k, a.coding);
   for (int64_t i = 0; i * kPanel < a.rows; ++i) {
-    Bf16* panel =
-        a.packed + a.matrix * layout.matrix + layout.panel_offset(a.first_panel + i * a.panel_step);
+    const int64_t index = a.first_panel + i * a.panel_step;
+    Bf16* matrix = a.packed + a.matrix * layout.matrix;
+    Bf16* panel = matrix + layout.panel_offset(index);
     const int64_t first = i * kPanel, rows = a.rows - first;
+    if (a.coding.compact()) {
+      compact_panel(a.source + first * a.stride, a.stride, rows, a.k, panel,
+                    matrix + layout.spare_offset(index));
+      continue;
+    }
     if (!a.coding.coded()) {
       pack_panel(a.source + first * a.stride, a.stride, rows, a.k, panel);
       continue;
@@ -97,50 +112,97 @@ struct Chunk {
   int64_t stride, k, pairs;
 };
 
+// `tiles` tiles, one below the other. Each moves `prefetch` on by its share.
 template <int Rows>
-FD_TIGHT_REGISTERS void multiply_tiles(const Activation* const* rows, const Chunk& chunk,
-                                       float* sums, Prefetch prefetch) {
+FD_TIGHT_REGISTERS void multiply_tiles(const Activation* const* rows, int tiles, const Chunk& chunk,
+                                       float* sums, Prefetch& prefetch) {
   constexpr int kPanels = tile_panels(Rows);
-  for (int first = 0; first < kStreams; first += kPanels) {
-    const Bf16* panels[kPanels];
-    FD_UNROLL
-    for (int p = 0; p < kPanels; ++p) panels[p] = chunk.lines + (first + p) * chunk.stride;
-    Tile<Rows, kPanels> tile;
-    if (chunk.k == 0) {
-      tile.clear();
-    } else {
-      tile.load_from(sums + first * kPanel, kBlock);
+  for (; tiles > 0; --tiles, rows += Rows, sums += Rows * kBlock) {
+    for (int first = 0; first < kStreams; first += kPanels) {
+      Tile<Rows, kPanels> tile;
+      tile.start(sums + first * kPanel, chunk.k == 0);
+      Streams lines = Streams(chunk.lines, chunk.stride).from(first);
+      Prefetch own{prefetch.next.from(first), prefetch.step};
+      const Activation* x[Rows];
+      FD_UNROLL
+      for (int r = 0; r < Rows; ++r) x[r] = rows[r] + chunk.k + 2 * chunk.pairs;
+      // Counting up to zero saves a register, and there is none to spare.
+      for (int64_t pair = -chunk.pairs; pair < 0; ++pair, lines.move(kLine * sizeof(Bf16))) {
+        own.request<Rows, kPanels>();
+        tile.add_line(x, pair, [&](int p, int at) __attribute__((always_inline)) {
+          return load_as<Words>(lines[p] + at);
+        });
+      }
+      tile.store_to(sums + first * kPanel, kBlock);
     }
-    tile.multiply(rows, chunk.k, panels, chunk.pairs, prefetch);
-    tile.store_to(sums + first * kPanel, kBlock);
+    prefetch.next.move(prefetch.step * chunk.pairs);
   }
 }
 
-// Adds the rows times a chunk to `sums` [count, kBlock], which start from zero at k = 0, and
-// meanwhile fetches a chunk of the same shape from `next`.
+// Adds the rows times a chunk to `sums` [count, kBlock], which start from zero at k = 0.
 inline void multiply_chunk(const Activation* const* rows, int count, const Chunk& chunk,
-                           float* sums, const Bf16* next) {
-  constexpr int kLineBytes = kLine * sizeof(Bf16);
-  const int step = ceil_div(kLineBytes, ceil_div(count, kTileRows));
-  Prefetch prefetch{(next - chunk.lines) * int64_t{sizeof(Bf16)}, step - kLineBytes};
-  for_row_tiles(count, [&](int first, int height) {
+                           float* sums, Prefetch& prefetch) {
+  RowTiles<>(count).each_height([&](int first, int height, int tiles) {
     with_rows(height, [&](auto constant) {
-      multiply_tiles<constant()>(rows + first, chunk, sums + first * kBlock, prefetch);
+      multiply_tiles<constant()>(rows + first, tiles, chunk, sums + first * kBlock, prefetch);
     });
-    prefetch.ahead += step * chunk.pairs;
   });
 }
 
-// How many lines ahead the prefetch runs. A single tile that spans several panels waits for memory,
-// and is best served just in time. Otherwise the arithmetic hides the fetch of a whole chunk.
-constexpr int64_t prefetch_lead(int rows, int sums = kAccumulators) {
-  return rows <= kTileRows && tile_panels(rows, sums) > 1 ? 20 / tile_panels(rows, sums) : kChunk;
+// The same, fetching a chunk of that shape from `next`.
+inline void multiply_chunk(const Activation* const* rows, int count, const Chunk& chunk,
+                           float* sums, const Bf16* next) {
+  Prefetch prefetch{{next, chunk.stride}, Prefetch::share(ceil_div(count, kTileRows))};
+  multiply_chunk(rows, count, chunk, sums, prefetch);
 }
 
-// sums [count, kBlock] = rows times the block whose panels lie `stream` apart from `block` on.
-// `next` is the block likely to follow.
-inline void multiply_block(const Activation* const* rows, int count, int64_t k, const Bf16* block,
-                           int64_t stream, float* sums, const Bf16* next, Coding coding = {}) {
+// How many lines ahead the prefetch runs. A single tile that spans several panels waits for memory.
+// Otherwise the arithmetic hides the fetch of a whole chunk.
+constexpr int64_t prefetch_lead(int rows, int sums = kAccumulators) {
+  const int panels = tile_panels(rows, sums);
+  return rows <= kTileRows && panels > 1 ? kLinesAhead / panels : kChunk;
+}
+
+// The first tile widens a record, and leaves it for the others.
+inline void multiply_compact(const Activation* const* rows, int count, const PackedLayout& layout,
+                             const Bf16* block, const Bf16* spare, float* sums, const Bf16* next) {
+  alignas(64) Bf16 kept[kStreams * kKeptPanel];
+  const int tiles = 1 + ceil_div(std::max(0, count - kCompactRows), kTileRows);
+  const int widening = std::min<int>(kCompactRows, ceil_div(count, tiles));
+  const int64_t quads = layout.k / 2 / kQuadLines, step = Prefetch::share(tiles);
+  const int64_t lead =
+      std::min<int64_t>(layout.panel, tiles == 1 ? kLinesAhead / kStreams * kLine : kRecordSize);
+  for (int64_t quad = 0, offset = 0; quad < quads; quad += kRecordQuads, offset += kRecordSize) {
+    const Records records{{block + offset, layout.stream},
+                          {spare + quad * kLine, layout.blocks * layout.spare},
+                          2 * kQuadLines * quad,
+                          static_cast<int>(std::min<int64_t>(kRecordQuads, quads - quad))};
+    const int64_t at = offset + lead;
+    Streams ahead = records.first.at(at < layout.panel ? block + at : next + (at - layout.panel));
+    with_rows<kCompactRows>(widening, [&](auto height) {
+      (tiles == 1 ? multiply_records<height(), false>
+                  : multiply_records<height(), true>)(rows, records, sums, ahead[0], step, kept);
+    });
+    if (tiles == 1) continue;
+    ahead.move(step * 3 * records.quads);
+    Prefetch prefetch{ahead, ceil_div(3 * step, kQuadLines)};
+    multiply_chunk(rows + widening, count - widening,
+                   {kept, kKeptPanel, records.k, records.quads * kQuadLines},
+                   sums + widening * kBlock, prefetch);
+  }
+}
+
+// sums [count, kBlock] = rows times a matrix's `index`-th block. `next` is the block likely to
+// follow.
+inline void multiply_block(const Activation* const* rows, int count, const PackedLayout& layout,
+                           const Bf16* matrix, int64_t index, float* sums, const Bf16* next) {
+  const int64_t k = layout.k, stream = layout.stream;
+  const Coding coding = layout.coding;
+  const Bf16* block = matrix + index * layout.panel;
+  if (coding.compact()) {
+    return multiply_compact(rows, count, layout, block,
+                            matrix + layout.spare_offset(index * kStreams), sums, next);
+  }
   if (coding.coded()) {
     const int codes = word_codes(coding.format);
     return multiply_coded(rows, count, {coding, k}, reinterpret_cast<const char*>(block),
@@ -186,8 +248,9 @@ inline void linear(const LinearArgs& a) {
 
     alignas(64) float sums[kTaskRows * kBlock];
     if (a.weight_stride < 0) {
-      const Bf16* block = a.weight + task % blocks * layout.panel;
-      multiply_block(rows, count, a.k, block, layout.stream, sums, block + layout.panel, a.coding);
+      const int64_t index = task % blocks;
+      multiply_block(rows, count, layout, a.weight, index, sums,
+                     a.weight + (index + 1) * layout.panel);
     } else {
       multiply_unpacked(rows, count, a.k, a.weight + column * a.weight_stride, a.weight_stride,
                         outputs, sums);

@@ -15,6 +15,10 @@ constexpr int kLine = kCpuDepth * kPanel;
 // each runs straight on into the next block's.
 constexpr int kStreams = kBlock / kPanel;
 
+// A compact panel is records of plain lines, each with a line of header. k is whole quads of lines.
+constexpr int kRecordLines = 256, kQuadLines = 4;
+constexpr int64_t compact_lines(int64_t k) { return k / 2 + ceil_div(k / 2, kRecordLines); }
+
 // The instruction sets that this CPU runs, best first.
 const std::vector<const Kernels*>& supported_kernels();
 const Kernels& kernels();

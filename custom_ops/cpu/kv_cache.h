@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "simd.h"
+#include "norm.h"
 #include "thread_pool.h"
 
 namespace fd::FD_ISA {
@@ -46,16 +46,7 @@ inline const float* norm_head(const RotaryCacheArgs& a, const float* head, bool 
                               float* normed) {
   if (!a.norms) return head;
   const int64_t dim = a.cache.head_dim;
-  Floats squares{};
-  for_vectors(dim, [&](int64_t i, int lanes) {
-    const Floats value = load(head + i, lanes);
-    squares = fma(value, value, squares);
-  });
-  const float scale = 1 / std::sqrt(sum_lanes(squares) / dim + a.epsilon);
-  for_vectors(dim, [&](int64_t i, int lanes) {
-    store(normed + i, load(head + i, lanes) * scale * load(a.norms + is_key * dim + i, lanes),
-          lanes);
-  });
+  rms_norm(head, a.norms + is_key * dim, dim, a.epsilon, nullptr, normed);
   return normed;
 }
 
@@ -81,6 +72,14 @@ inline void rotary_cache(const RotaryCacheArgs& a) {
               "rotary_cache: a slot is outside the cache");
       const float* qkv = a.qkv + token * (a.heads + 2 * kv_heads) * dim;
       const float* table = a.table + token * dim;
+      // No hardware prefetcher follows a stride of whole tokens.
+      const float* later = qkv + 2 * (a.heads + 2 * kv_heads) * dim;
+      for (int64_t i = 0; i < dim; i += kPanel) {
+        for (int64_t q = head * sharing; q < (head + 1) * sharing; ++q)
+          __builtin_prefetch(later + q * dim + i);
+        __builtin_prefetch(later + (a.heads + head) * dim + i);
+        __builtin_prefetch(later + (a.heads + kv_heads + head) * dim + i);
+      }
       float normed[kMaxHeadDim];
       for (int64_t q = head * sharing; q < (head + 1) * sharing; ++q) {
         rotate(norm_head(a, qkv + q * dim, false, normed), table, dim / 2,

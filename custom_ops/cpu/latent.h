@@ -24,14 +24,7 @@ inline void latent_cache(const LatentCacheArgs& a) {
 
     const float* latent = a.compressed + token * row_size;
     Bf16* stored = a.cache + slot * row_size;
-    Floats squares{};
-    for_vectors(a.latent_dim, [&](int64_t i, int lanes) {
-      squares = fma(load(latent + i, lanes), load(latent + i, lanes), squares);
-    });
-    const float scale = 1 / std::sqrt(sum_lanes(squares) / a.latent_dim + a.epsilon);
-    for_vectors(a.latent_dim, [&](int64_t i, int lanes) {
-      store(stored + i, load(latent + i, lanes) * scale * load(a.weight + i, lanes), lanes);
-    });
+    rms_norm(latent, a.weight, a.latent_dim, a.epsilon, stored, nullptr);
     rotate(latent + a.latent_dim, table, a.rope_dim / 2, stored + a.latent_dim);
   });
 }
@@ -140,7 +133,7 @@ inline void head_linear(const HeadLinearArgs& a) {
       alignas(64) float sums[kUnitRows][kBlock];
       const Bf16* matrix = a.weight + head * layout.matrix;
       const Bf16* block = matrix + column / kBlock * layout.panel;
-      multiply_block(rows, count, a.k, block, layout.stream, sums[0],
+      multiply_block(rows, count, layout, matrix, column / kBlock, sums[0],
                      column + kBlock < a.n ? block + layout.panel : matrix + layout.matrix);
       for (int r = 0; r < count; ++r) {
         Bf16* out = a.out + ((first + r) * a.heads + head) * a.n + column;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "coded_tile.h"
+#include "compact.h"
 
 namespace fd::FD_ISA {
 
@@ -27,6 +28,16 @@ inline void pack_panel(const Bf16* source, int64_t stride, int64_t rows, int64_t
         panel[i / 2 * kLine + 2 * row + i % 2] = row < rows && i < k ? source[row * stride + i] : 0;
       }
     }
+  }
+}
+
+inline void compact_panel(const Bf16* source, int64_t stride, int64_t rows, int64_t k, Bf16* panel,
+                          Bf16* spare) {
+  alignas(64) Bf16 plain[kRecordLines * kLine];
+  for (int64_t line = 0; line < k / 2; line += kRecordLines, panel += kRecordSize) {
+    const int lines = std::min<int64_t>(kRecordLines, k / 2 - line);
+    pack_panel(source + 2 * line, stride, rows, 2 * lines, plain);
+    write_record(plain, lines, panel, spare + line / kQuadLines * kLine);
   }
 }
 

@@ -23,7 +23,7 @@ inline void spin_arithmetic(const SpinArgs& a) {
     for (int64_t round = 0; round < rounds; ++round) {
 #ifdef FD_BF16_DOT
       FD_UNROLL
-      for (Floats& sum : sums) sum = dot_pairs((Words)factor, (Words)factor, sum);
+      for (Floats& sum : sums) accumulate_dot(sum, (Words)factor, (Words)factor);
 #else
       FD_UNROLL for (Floats& sum : sums) sum = fma(sum, factor, factor);
 #endif

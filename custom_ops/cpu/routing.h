@@ -80,6 +80,18 @@ inline bool keep_best_groups(const TopkSelectArgs& a, float* keys) {
   return true;
 }
 
+// No key is NaN.
+inline int first_largest(const float* keys, int count) {
+  Floats best = splat(-kInfinity), places{};
+  for_vectors(count, [&](int i, int lanes) {
+    const Floats own = load(keys + i, lanes);
+    const Ints wins = (own > best) & (lane_indices() < lanes);
+    best = wins ? own : best;
+    places = wins ? __builtin_convertvector(lane_indices() + i, Floats) : places;
+  });
+  return -max_lane(best == max_lane(best) ? -places : splat(-kInfinity));
+}
+
 // Leaves a token's experts and their weights in its rows of the results.
 inline void choose_experts(const TopkSelectArgs& a, int64_t token, float* scores, float* keys) {
   int64_t* ids = a.ids + token * a.top_k;
@@ -97,7 +109,7 @@ inline void choose_experts(const TopkSelectArgs& a, int64_t token, float* scores
   }
   float total = 0;
   for (int64_t pick = 0; pick < a.top_k; ++pick) {
-    ids[pick] = std::max_element(keys, keys + a.experts) - keys;
+    ids[pick] = first_largest(keys, a.experts);
     keys[ids[pick]] = kExcluded;
     total += scores[ids[pick]];
   }

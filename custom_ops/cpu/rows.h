@@ -1,9 +1,8 @@
 // Kernels that treat each token on its own: embedding, norm and row selection.
 #pragma once
 
-#include <cmath>
-
 #include "gemm.h"
+#include "norm.h"
 
 namespace fd::FD_ISA {
 
@@ -14,15 +13,26 @@ inline void embedding(const EmbeddingArgs& a) {
       require(a.first_id >= 0, "embedding: a token id is outside the vocabulary");
       return void(std::fill_n(a.out + token * a.hidden, a.hidden, 0));
     }
-    const Bf16* panel =
-        a.packed + PackedLayout(a.vocab, a.hidden, a.coding).panel_offset(id / kPanel);
+    const PackedLayout layout(a.vocab, a.hidden, a.coding);
+    const Bf16* panel = a.packed + layout.panel_offset(id / kPanel);
     if (a.coding.coded()) {
       return decode_row(reinterpret_cast<const char*>(panel), id % kPanel, a.hidden,
                         {a.coding, a.hidden}, a.scale, a.out + token * a.hidden);
     }
-    const Bf16* column = panel + id % kPanel * 2;
-    for (int64_t i = 0; i < a.hidden; ++i) {
-      a.out[token * a.hidden + i] = to_float(column[i / 2 * kLine + i % 2]) * a.scale;
+    const auto copy_column = [&](const Bf16* lines, int64_t first, int64_t count) {
+      for (int64_t i = 0; i < count; ++i) {
+        a.out[token * a.hidden + first + i] =
+            to_float(lines[i / 2 * kLine + id % kPanel * 2 + i % 2]) * a.scale;
+      }
+    };
+    if (!a.coding.compact()) return copy_column(panel, 0, a.hidden);
+    const Bf16* spare = a.packed + layout.spare_offset(id / kPanel);
+    for (int64_t line = 0; line < a.hidden / 2; line += kQuadLines) {
+      const int64_t record = line / kRecordLines;
+      alignas(64) Bf16 plain[kQuadLines * kLine];
+      read_quad(panel + record * kRecordSize, spare + record * kRecordQuads * kLine,
+                line % kRecordLines / kQuadLines, plain);
+      copy_column(plain, 2 * line, 2 * kQuadLines);
     }
   });
 }
@@ -30,20 +40,13 @@ inline void embedding(const EmbeddingArgs& a) {
 inline void add_rms_norm(const NormArgs& a) {
   parallel_for(a.tokens, 8, [&](int64_t token) {
     const int64_t row = token * a.hidden;
-    Floats squares{};
     for_vectors(a.hidden, [&](int64_t i, int lanes) {
       Floats value = load(a.residual + row + i, lanes);
       if (a.delta) value = fma(load(a.delta + row + i, lanes), splat(a.delta_scale), value);
       store(a.residual_out + row + i, value, lanes);
-      squares = fma(value, value, squares);
     });
-    const float scale = 1 / std::sqrt(sum_lanes(squares) / a.hidden + a.epsilon);
-    for_vectors(a.hidden, [&](int64_t i, int lanes) {
-      const Floats value =
-          load(a.residual_out + row + i, lanes) * scale * load(a.weight + i, lanes);
-      store(a.out + row + i, value, lanes);
-      if (a.out_fp32) store(a.out_fp32 + row + i, value, lanes);
-    });
+    rms_norm(a.residual_out + row, a.weight, a.hidden, a.epsilon, a.out + row,
+             a.out_fp32 ? a.out_fp32 + row : nullptr);
   });
 }
 

@@ -87,8 +87,8 @@ FD_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
 #if defined(__AVX512BF16__)
 #define FD_BF16_DOT 1
 using Activation = Bf16;
-FD_INLINE Floats dot_pairs(Words a, Words b, Floats sum) {
-  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+FD_INLINE void accumulate_dot(Floats& sum, Words a, Words b) {
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 #else
 using Activation = float;
@@ -106,8 +106,16 @@ FD_INLINE Floats load(const float* source, int count = kLanes) {
   return load_as<Floats>(source, count);
 }
 
+// GCC would widen, and narrow, a vector in halves.
 FD_INLINE Floats load(const Bf16* source, int count = kLanes) {
-  return (Floats)(__builtin_convertvector(load_as<Halves>(source, count), Words) << 16);
+  const Halves halves = load_as<Halves>(source, count);
+#if defined(__AVX512F__)
+  return (Floats)((Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves) << 16);
+#elif defined(__AVX2__)
+  return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
+#else
+  return (Floats)(__builtin_convertvector(halves, Words) << 16);
+#endif
 }
 
 FD_INLINE float to_float(Bf16 value) {
@@ -126,23 +134,49 @@ FD_INLINE void store(float* target, Floats value, int count = kLanes) {
   std::memcpy(target, &value, count * sizeof(float));
 }
 
+FD_INLINE void store_words(Bf16* target, Words pairs) { std::memcpy(target, &pairs, sizeof pairs); }
+
 // For values that are bf16 already.
 FD_INLINE void store_exact(float* target, Floats value, int count = kLanes) {
   store(target, value, count);
 }
 
 FD_INLINE void store_exact(Bf16* target, Floats value, int count = kLanes) {
-  const Halves halves = __builtin_convertvector((Words)value >> 16, Halves);
+  const Words words = (Words)value >> 16;
+#if defined(__AVX512F__)
+  const auto halves = _mm512_maskz_cvtepi32_epi16(0xffff, (__m512i)words);
+#elif defined(__AVX2__)
+  const auto halves = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)words),
+                                       _mm256_extracti128_si256((__m256i)words, 1));
+#else
+  const auto halves = __builtin_convertvector(words, Halves);
+#endif
   std::memcpy(target, &halves, count * sizeof(Bf16));
 }
 
+// The bf16 instruction takes a subnormal for zero, as the dot product that reads it would.
 FD_INLINE void store(Bf16* target, Floats value, int count = kLanes) {
+#ifdef FD_BF16_DOT
+  const auto halves = _mm512_cvtneps_pbh(value);
+  std::memcpy(target, &halves, count * sizeof(Bf16));
+#else
   store_exact(target, round_to_bf16(value), count);
+#endif
+}
+
+// Rounds to bf16 and stores it as an Activation. Returns what it stored.
+FD_INLINE Floats store_activation(Activation* target, Floats value) {
+#ifdef FD_BF16_DOT
+  store(target, value);
+#else
+  store(target, round_to_bf16(value));
+#endif
+  return load(target);
 }
 
 // Calls body(offset, lanes) over `size` elements; `lanes` is a constant in all but the last call.
 template <class Body>
-__attribute__((flatten)) inline void for_vectors(int64_t size, const Body& body) {
+__attribute__((flatten)) FD_INLINE void for_vectors(int64_t size, const Body& body) {
   int64_t i = 0;
   for (; i + kLanes <= size; i += kLanes) body(i, kLanes);
   if (i < size) body(i, static_cast<int>(size - i) % kLanes);

@@ -36,9 +36,18 @@ FD_INLINE void accumulate_pairs(Words& sum, Words a, Words b) {
 #endif
 }
 
-// To each 16-bit half of `sum`, adds its two bytes of `a`, below 128, times the signed ones of `b`.
+#if defined(__AVX512VNNI__)
+constexpr bool kByteSumsInHalves = false;
+#else
+constexpr bool kByteSumsInHalves = true;
+#endif
+
+// Adds the bytes of `a`, below 128, times the signed ones of `b`: four to each lane of `sum`, or if
+// kByteSumsInHalves two to each of its 16-bit halves.
 FD_INLINE void accumulate_bytes(Words& sum, Words a, Words b) {
-#if defined(__AVX2__)
+#if defined(__AVX512VNNI__)
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(__AVX2__)
   Words products;
   asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
                : "+v"(sum), "=&v"(products)
@@ -47,19 +56,6 @@ FD_INLINE void accumulate_bytes(Words& sum, Words a, Words b) {
   using Signed = int16_t __attribute__((vector_size(sizeof(Pairs))));
   const Pairs low = (Pairs)((Signed)((Pairs)b << 8) >> 8), high = (Pairs)((Signed)b >> 8);
   sum = (Words)((Pairs)sum + ((Pairs)a & 0xff) * low + ((Pairs)a >> 8) * high);
-#endif
-}
-
-FD_INLINE Floats load_whole(const float* source) { return load(source); }
-
-// GCC widens a vector in halves, which an inner loop cannot afford.
-FD_INLINE Floats load_whole(const Bf16* source) {
-#if defined(__AVX512F__)
-  return (Floats)((Words)_mm512_maskz_cvtepu16_epi32(0xffff, load_as<__m256i>(source)) << 16);
-#elif defined(__AVX2__)
-  return (Floats)((Words)_mm256_cvtepu16_epi32(load_as<__m128i>(source)) << 16);
-#else
-  return load(source);
 #endif
 }
 

@@ -30,20 +30,80 @@ FD_INLINE void with_rows(int rows, const Body& body) {
   }
 }
 
-// Calls body(first, rows) over `count` rows in tiles of nearly equal height, as low ones are slow.
-template <int Rows = kTileRows, class Body>
-FD_INLINE void for_row_tiles(int count, const Body& body) {
-  for (int first = 0, tiles = ceil_div(count, Rows); tiles > 0; --tiles) {
-    const int rows = ceil_div(count - first, tiles);
-    body(first, rows);
-    first += rows;
-  }
-}
+// `count` rows in tiles of nearly equal height, as low ones are slow.
+template <int Rows = kTileRows>
+struct RowTiles {
+  int tiles, height, higher;
 
-// For each line that a tile multiplies it requests the one `ahead` bytes on, and moves `ahead` by
-// `drift`. Several tiles that pass over the same lines can thus share out the fetching of the next.
+  explicit RowTiles(unsigned count)
+      : tiles((count + Rows - 1) / Rows),
+        height(tiles > 1 ? count / tiles : count),
+        higher(count - height * tiles) {}
+
+  // Calls body(first row, rows of a tile, tiles) for the higher tiles, and for the others.
+  template <class Body>
+  FD_INLINE void each_height(const Body& body) const {
+    if (higher > 0) body(0, height + 1, higher);
+    if (tiles > 0) body(higher * (height + 1), height, tiles - higher);
+  }
+
+  // Calls body(first row, rows) for each tile.
+  template <class Body>
+  FD_INLINE void each(const Body& body) const {
+    for (int tile = 0; tile < tiles; ++tile)
+      body(tile * height + std::min(tile, higher), height + (tile < higher));
+  }
+};
+
+// The same place in panels that lie `stride` elements apart. It hides its values from the compiler,
+// which would give each panel a register of its own, and spill.
+class Streams {
+ public:
+  Streams(const Bf16* first, int64_t stride)
+      : at_(reinterpret_cast<const char*>(first)), one_(stride * sizeof(Bf16)), three_(3 * one_) {}
+
+  FD_INLINE const Bf16* operator[](int panel) const {
+    return reinterpret_cast<const Bf16*>(at_ + (panel == 3 ? three_ : panel * one_));
+  }
+
+  FD_INLINE Streams from(int panel) const { return at((*this)[panel]); }
+
+  FD_INLINE Streams at(const Bf16* first) const {
+    Streams moved = *this;
+    moved.at_ = reinterpret_cast<const char*>(first);
+    return moved;
+  }
+
+  FD_INLINE void move(int64_t bytes) {
+    at_ += bytes;
+    asm("" : "+r"(at_));
+  }
+
+ private:
+  const char* at_;
+  int64_t one_, three_;
+};
+
+// The lines of a block that are requested ahead of a tile that waits for memory. Zen 5 needs far
+// more in flight than Zen 3, which is best served just in time.
+constexpr int kLinesAhead = kLanes == 16 ? 128 : 20;
+
+// What a tile requests while it works: for each line that it reads, the one at `next`, which then
+// moves by `step` bytes. Tiles that pass over the same lines can thus share out the fetching.
 struct Prefetch {
-  int64_t ahead, drift;
+  Streams next;
+  int64_t step;
+
+  static constexpr int64_t share(int tiles) { return ceil_div(kLine * sizeof(Bf16), tiles); }
+
+  // What a high tile requests is needed much later, and would only crowd the L1 cache.
+  template <int Rows, int Panels>
+  FD_INLINE void request() {
+    FD_UNROLL
+    for (int p = 0; p < Panels; ++p)
+      __builtin_prefetch(next[p], 0, Rows > 4 && Panels == 4 ? 2 : 3);
+    next.move(step);
+  }
 };
 
 template <int Rows, int Panels>
@@ -54,11 +114,13 @@ class Tile {
     for (int i = 0; i < Rows * kVectors; ++i) sums_[i / kVectors][i % kVectors] = Floats{};
   }
 
-  FD_INLINE void load_from(const float* source, int64_t stride) {
+  // From zero, or from `sums` [Rows, kBlock].
+  FD_INLINE void start(const float* sums, bool from_zero) {
+    if (from_zero) return clear();
     FD_UNROLL
     for (int r = 0; r < Rows; ++r) {
       FD_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums_[r][v] = load(source + r * stride + v * kLanes);
+      for (int v = 0; v < kVectors; ++v) sums_[r][v] = load(sums + r * kBlock + v * kLanes);
     }
   }
 
@@ -70,40 +132,45 @@ class Tile {
     }
   }
 
-  // Adds rows[r][k, k + 2 pairs) times the first `pairs` lines of each panel.
+  // Adds rows[r][k, k + 2 pairs) times the first `pairs` lines of each panel. fetch(pair) is called
+  // before each line.
+  template <class Fetch>
   FD_INLINE void multiply(const Activation* const* rows, int64_t k,
-                          const Bf16* const (&panels)[Panels], int64_t pairs, Prefetch prefetch) {
+                          const Bf16* const (&panels)[Panels], int64_t pairs, const Fetch& fetch) {
     const Activation* x[Rows];
     FD_UNROLL
     for (int r = 0; r < Rows; ++r) x[r] = rows[r] + k;
-    for (int64_t pair = 0; pair < pairs; ++pair, prefetch.ahead += prefetch.drift) {
-      FD_UNROLL
-      for (int p = 0; p < Panels; ++p) {
-        __builtin_prefetch(reinterpret_cast<const char*>(panels[p] + pair * kLine) +
-                           prefetch.ahead);
-      }
-      const auto weights = [&](int v) __attribute__((always_inline)) {
-        return load_as<Words>(panels[v / kPanelVectors] + pair * kLine +
-                              v % kPanelVectors * 2 * kLanes);
-      };
-#ifdef FD_BF16_DOT
-      Words w[kVectors];
-      FD_UNROLL
-      for (int v = 0; v < kVectors; ++v) w[v] = weights(v);
-      FD_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const Words both = Words{} + load_as<uint32_t>(x[r] + 2 * pair);
-        FD_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums_[r][v] = dot_pairs(both, w[v], sums_[r][v]);
-      }
-#else
-      add_term(x, 2 * pair,
-               [&](int v) __attribute__((always_inline)) { return (Floats)(weights(v) << 16); });
-      add_term(x, 2 * pair + 1, [&](int v) __attribute__((always_inline)) {
-        return (Floats)(weights(v) & 0xffff0000);
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      fetch(pair);
+      add_line(x, pair, [&](int p, int at) __attribute__((always_inline)) {
+        return load_as<Words>(panels[p] + pair * kLine + at);
       });
-#endif
     }
+  }
+
+  // Adds a pair of each row times a line of each panel, whose vectors are line(panel, offset).
+  template <class Line>
+  FD_INLINE void add_line(const Activation* const (&x)[Rows], int64_t pair, const Line& line) {
+    const auto weights = [&](int v) __attribute__((always_inline)) {
+      return line(v / kPanelVectors, v % kPanelVectors * 2 * kLanes);
+    };
+#ifdef FD_BF16_DOT
+    Words w[kVectors];
+    FD_UNROLL
+    for (int v = 0; v < kVectors; ++v) w[v] = weights(v);
+    FD_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Words both = Words{} + load_as<uint32_t>(x[r] + 2 * pair);
+      FD_UNROLL
+      for (int v = 0; v < kVectors; ++v) accumulate_dot(sums_[r][v], both, w[v]);
+    }
+#else
+    add_term(x, 2 * pair,
+             [&](int v) __attribute__((always_inline)) { return (Floats)(weights(v) << 16); });
+    add_term(x, 2 * pair + 1, [&](int v) __attribute__((always_inline)) {
+      return (Floats)(weights(v) & 0xffff0000);
+    });
+#endif
   }
 
  private:

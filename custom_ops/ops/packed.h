@@ -3,13 +3,14 @@
 #pragma once
 
 #include "common/coding.h"
+#include "cpu/kernels.h"
 #include "op.h"
 
 namespace fd {
 
 // From an op's attribute: format, group and phase.
 inline Coding coding_of(const std::vector<int>& values) {
-  require(values.size() == 3 && values[0] >= 0 && values[0] <= static_cast<int>(Format::kFp8),
+  require(values.size() == 3 && values[0] >= 0 && values[0] <= static_cast<int>(Format::kCompact),
           "a weight's format is unknown");
   const Coding coding{static_cast<Format>(values[0]), values[1], values[2]};
   if (!coding.coded()) return coding;
@@ -24,6 +25,11 @@ inline Coding coding_of(const std::vector<int>& values) {
 
 inline Shape packed_shape(bool on_gpu, int64_t matrices, int64_t n, int64_t k, Coding coding) {
   const int64_t depth = on_gpu ? kGpuDepth : kCpuDepth, panels = round_up(n, kBlock) / kPanel;
+  if (coding.compact()) {
+    require(!on_gpu && k % (2 * kQuadLines) == 0,
+            "a compact weight must be on the CPU, with a multiple of 8 columns");
+    return {matrices, panels, compact_lines(k), kLine};
+  }
   if (!coding.coded()) return {matrices, panels, ceil_div(k, depth), depth * kPanel};
   require(k <= 1 << 26, "a coded weight has more than 2^26 columns");
   return {matrices, panels, CodedLayout(coding, k).panel_bytes(on_gpu)};

@@ -56,7 +56,7 @@ class Linear(nn.Layer):
         super().__init__()
         self.whole_size = sum(prod(part.stored_shape) for part in weights)
         outputs, inputs = sum(part.shape[0] for part in weights), weights[0].shape[1]
-        coding = plan.quantization.coding(weights, "projection")
+        coding = plan.coding(weights, "projection")
         self.weight, self.bias = ops.PackedWeight(outputs, inputs, 1, plan.device, coding), None
         load_packed(plan, weights, self.weight.write, self.weight)
         if bias:

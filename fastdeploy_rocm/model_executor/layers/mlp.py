@@ -46,7 +46,7 @@ class Ffns:
         self.whole_size = 3 * hidden * width  # of one
         gates, ups = ([ffn[i].with_rows(own) for ffn in ffns] for i in (0, 1))
         downs = [ffn.down.with_columns(own) for ffn in ffns]
-        codings = (plan.quantization.coding(parts, "ffn") for parts in (gates + ups, downs))
+        codings = (plan.coding(parts, "ffn") for parts in (gates + ups, downs))
         self.weights = weights = ops.PackedExperts(
             len(ffns), hidden, len(own), plan.device, *codings
         )

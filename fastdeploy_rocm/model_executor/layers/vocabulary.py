@@ -22,7 +22,7 @@ class Vocabulary(nn.Layer):
         self.vocab, self.whole_size, size = vocab, vocab * hidden, -(-vocab // group.world_size)
         self._own = range(vocab)[group.rank * size : (group.rank + 1) * size]
         parts = [Part(f"{name}.weight", (vocab, hidden)).with_rows(self._own)]
-        coding = plan.quantization.coding(parts, "vocabulary")
+        coding = plan.coding(parts, "vocabulary")
         self.weight = ops.PackedWeight(size, hidden, 1, plan.device, coding)
         load_packed(plan, parts, self.weight.write, self.weight)
         self._mask: Tensor | None = None

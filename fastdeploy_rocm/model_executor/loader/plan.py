@@ -14,16 +14,18 @@ from tqdm import tqdm
 from fastdeploy_rocm.distributed import Groups
 from fastdeploy_rocm.eplb.rank_experts import RankExperts
 from fastdeploy_rocm.model_executor import ops
-from fastdeploy_rocm.model_executor.ops.coding import BF16, Format
+from fastdeploy_rocm.model_executor.ops.coding import BF16, COMPACT, Coding, Format
 
 from . import dummy
 from .fp8 import Fp8Tensors
-from .quantization import Quantization
+from .quantization import Quantization, Role
 from .stored import Part, StoredPart, StoredTensor, chunks, list_tensors
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
 # Each holds a slice of a tensor, and more would only wait for the disk.
 MAX_THREADS = 8
+# Columns, below which a compact weight's headers would add over 1% to its size.
+MIN_COMPACT = 256
 
 Load = Callable[[list[StoredPart]], None]
 # From the stored tensors and the wanted shapes to the tensors as the layers know them.
@@ -82,6 +84,16 @@ class LoadPlan:
         if kind not in self._shared:
             self._shared[kind] = kind(*arguments)
         return self._shared[kind]
+
+    def coding(self, parts: Sequence[Part], role: Role) -> Coding:
+        """The format of a packed weight that holds these parts, which have the same columns."""
+        coding, k = self.quantization.coding(parts, role), parts[0].shape[1]
+        # Without a bf16 instruction, widening would cost batches more than the bytes saved.
+        pays = not self.groups.device.is_gpu and ops.isa() == "avx512_bf16" and k >= MIN_COMPACT
+        import os
+
+        pays = pays and not os.environ.get("PLAIN")
+        return COMPACT if coding == BF16 and pays and k % 8 == 0 else coding
 
     def check(self, parts: Iterable[Part]) -> None:
         """These tensors must be there, whether or not this rank reads any of them."""

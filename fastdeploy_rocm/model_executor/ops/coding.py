@@ -12,6 +12,7 @@ class Format(IntEnum):
     INT8 = 1
     INT4 = 2
     FP8 = 3
+    COMPACT = 4  # bf16 of which the CPU reads 12 bits, and gets the same results
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,17 @@ class Coding:
         return [int(self.format), self.group, self.phase]
 
     @property
+    def is_bf16(self) -> bool:
+        return self.format in (Format.BF16, Format.COMPACT)
+
+    @property
     def bytes_per_weight(self) -> float:
-        """With its share of a scale."""
-        if self.format is Format.BF16:
+        """With its share of a scale. Limits count a compact weight as a plain one."""
+        if self.is_bf16:
             return 2
         code = 0.5 if self.format is Format.INT4 else 1
         return code + (4 if self.format is Format.FP8 else 2) / self.group
 
 
 BF16, INT8, INT4 = Coding(), Coding(Format.INT8, 64), Coding(Format.INT4, 32)
+COMPACT = Coding(Format.COMPACT)

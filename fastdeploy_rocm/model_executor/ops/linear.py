@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .coding import BF16, Coding, Format
+from .coding import BF16, Coding
 from .device import Device, cpu, current_device, device_of
 from .library import run_op
 from .tensors import bf16_tensor, to_array
@@ -54,7 +54,7 @@ class PackedWeight:
         """
         if first_row % PANEL or rows.shape[1] != self.k:
             raise ValueError(f"rows {rows.shape} do not fit row {first_row} of {self.shape}")
-        if self.coding.format is Format.BF16:
+        if self.coding.is_bf16:
             storage, stride = _storage_and_stride(self.device.fetch(rows))
         elif self.device.is_gpu:
             # The CPU makes the codes, so that all devices hold the same weights.

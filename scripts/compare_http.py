@@ -10,8 +10,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,19 @@ INPUT, OUTPUT = 32, 64
 # It cannot be completed within OUTPUT tokens, so every reply has the same length.
 ITEM = {"type": "object", "properties": {"topic": {"type": "string"}, "year": {"type": "integer"}}}
 SCHEMA = {"type": "array", "minItems": 40, "items": ITEM | {"required": ["topic", "year"]}}
+
+
+@contextmanager
+def served(model: str) -> Iterator[tuple[str, int]]:
+    """A server's URL and process id."""
+    command = [FASTDEPLOY, "serve", model, "--port", "0", "--no-enable-prefix-caching"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stderr
+            urls = (re.search(r"http://\S+", line) for line in server.stderr)
+            yield next(filter(None, urls))[0], server.pid
+        finally:
+            server.terminate()
 
 
 def over_http(
@@ -73,31 +87,23 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    command = [FASTDEPLOY, "serve", arguments.model, "--port", "0", "--no-enable-prefix-caching"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stderr
-            url = next(
-                found[0] for line in server.stderr if (found := re.search(r"http://\S+", line))
-            )
-            llm = LLM(arguments.model, enable_prefix_caching=False)
-            for streams in (16, 64):
-                compare(llm, url, streams, arguments.rounds)
+    with served(arguments.model) as (url, pid):
+        llm = LLM(arguments.model, enable_prefix_caching=False)
+        for streams in (16, 64):
+            compare(llm, url, streams, arguments.rounds)
 
-            with ThreadPoolExecutor(1) as pool:
-                stream = pool.submit(over_http, url, 1, output_len=300)
-                time.sleep(2)
-                wait = over_http(url, 1, input_len=4000, output_len=1)["ttfts"][0]
-            gap = max(stream.result()["itls"][0])
-            print(f"4,000 prompt tokens took {wait:.1f} s, and stalled a stream for {gap:.2f} s")
+        with ThreadPoolExecutor(1) as pool:
+            stream = pool.submit(over_http, url, 1, output_len=300)
+            time.sleep(2)
+            wait = over_http(url, 1, input_len=4000, output_len=1)["ttfts"][0]
+        gap = max(stream.result()["itls"][0])
+        print(f"4,000 prompt tokens took {wait:.1f} s, and stalled a stream for {gap:.2f} s")
 
-            processes = [front := psutil.Process(server.pid), *front.children()]
-            before = sum(sum(each.cpu_times()[:2]) for each in processes)
-            time.sleep(10)
-            used = sum(sum(each.cpu_times()[:2]) for each in processes) - before
-            print(f"Idle: {used / 10:.1%} of a core")
-        finally:
-            server.terminate()
+        processes = [front := psutil.Process(pid), *front.children()]
+        before = sum(sum(each.cpu_times()[:2]) for each in processes)
+        time.sleep(10)
+        used = sum(sum(each.cpu_times()[:2]) for each in processes) - before
+        print(f"Idle: {used / 10:.1%} of a core")
 
 
 if __name__ == "__main__":

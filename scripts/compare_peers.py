@@ -10,18 +10,15 @@ own tokens, which wake fewer experts than text does.
 """
 
 import argparse
-import json
-import subprocess
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from fastdeploy_rocm import LLM, SamplingParams
 from fastdeploy_rocm.entrypoints.bench.limits import Machine
 from fastdeploy_rocm.entrypoints.bench.timing import Phase, time_round
 from fastdeploy_rocm.entrypoints.bench.workloads import text_prompts
 from fastdeploy_rocm.model_executor import ops
+from peers import Peer
 
 # Sequences, prompt tokens, new tokens, and the phase that is timed.
 CASES = {
@@ -31,43 +28,12 @@ CASES = {
 }
 
 
-@dataclass(frozen=True)
-class Peer:
-    name: str
-    folder: Path
-
-    @classmethod
-    def parse(cls, text: str) -> "Peer":
-        name, _, folder = text.partition("=")
-        if not (Path(folder) / "llama-bench").is_file():
-            raise argparse.ArgumentTypeError(
-                f"expected NAME=FOLDER, with llama-bench in it: {text}"
-            )
-        return cls(name, Path(folder).resolve())
-
-    def _run(self, program: str, *words: object, check: bool = True) -> str:
-        command = [str(word) for word in (self.folder / program, *words)]
-        with TemporaryDirectory() as folder:  # a peer may leave a log where it runs
-            result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        if check and result.returncode:
-            raise SystemExit(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
-        return result.stdout + result.stderr  # forks differ in where they print
-
-    def rate(self, case: str, gguf: Path, threads: int, flash: bool) -> float:
-        sequences, prompt, new, phase = CASES[case]
-        words: list[object] = ["-m", gguf.resolve(), "-t", threads]
-        repacks = "-rtr" in self._run("llama-bench", "--help", check=False)
-        if sequences == 1:
-            words += ["-p", prompt, "-n", 0] if phase == "prefill" else ["-p", 0, "-n", new]
-            words += ["-fa", int(flash), "-r", 2, "-o", "json", *["-rtr", 1] * repacks]
-            output = self._run("llama-bench", *words)
-            results, _ = json.JSONDecoder().raw_decode(output, output.index("[\n"))
-            return max(results[0]["samples_ts"])
-        words += ["-c", 4096, "-npp", prompt, "-ntg", new, "-npl", sequences]
-        words += ["-fa", "on" if flash else "off", *["-rtr"] * repacks]
-        table = self._run("llama-batched-bench", *words)
-        header, *_, row = (line.split("|") for line in table.splitlines() if line.startswith("|"))
-        return float(row[[cell.strip() for cell in header].index("S_TG t/s")])
+def peer_rate(peer: Peer, case: str, gguf: Path, flash: bool) -> float:
+    sequences, prompt, new, phase = CASES[case]
+    setting = gguf, ops.num_threads(), flash
+    if sequences > 1:
+        return peer.batch(*setting, sequences, prompt, new)[phase]
+    return peer.alone(*setting, prompt, 0) if phase == "prefill" else peer.alone(*setting, 0, new)
 
 
 def own_phase(llm: LLM, case: str) -> Phase:
@@ -106,11 +72,11 @@ def main() -> None:
                 if case not in best or phase.rate > best[case].rate:
                     best[case] = phase
                 for peer in arguments.peer:
-                    rate = peer.rate(case, arguments.gguf, ops.num_threads(), flash)
+                    rate = peer_rate(peer, case, arguments.gguf, flash)
                     rates[peer.name][case] = max(rates[peer.name][case], rate)
 
     own = [best[case].rate for case in CASES]
-    limits = [best[case].limit(machine) for case in CASES]
+    limits = [best[case].limit(machine, with_attention=False) for case in CASES]
     fastest = [max(peer[case] for peer in rates.values()) for case in CASES]
     rows = {
         "tokens/s": list(CASES),

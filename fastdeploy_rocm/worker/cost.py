@@ -5,7 +5,7 @@ from statistics import fmean
 
 from fastdeploy_rocm.model_executor.layers.decoder import CausalLM
 from fastdeploy_rocm.model_executor.layers.linear import Linear
-from fastdeploy_rocm.model_executor.layers.mla import Absorbed
+from fastdeploy_rocm.model_executor.layers.mla import Absorbed, LatentConfig
 from fastdeploy_rocm.model_executor.layers.mlp import Ffns, GatedMLP
 from fastdeploy_rocm.model_executor.layers.moe.moe import FusedMoE
 from fastdeploy_rocm.model_executor.layers.vocabulary import Vocabulary
@@ -21,6 +21,18 @@ def _size(layer: Linear | Vocabulary | Ffns) -> tuple[int, int]:
         matrices = [layer.weight]
     each = fmean(matrix.coding.bytes_per_weight for matrix in matrices)
     return layer.whole_size, round(layer.whole_size * each)
+
+
+def _attention(model: CausalLM) -> tuple[int, int]:
+    """Products for a query and a key, and bytes for a token. MLA counts in its absorbed form."""
+    config = model.config
+    if isinstance(config, LatentConfig):
+        cached = config.kv_lora_rank + config.qk_rope_head_dim
+        products = cached + config.kv_lora_rank
+    else:
+        cached, products = 2 * config.kv_heads * config.head_size, 2 * config.head_size
+    layers = config.num_hidden_layers
+    return layers * config.num_attention_heads * products, layers * 2 * cached
 
 
 def cost_of(model: CausalLM) -> ModelCost:
@@ -39,4 +51,6 @@ def cost_of(model: CausalLM) -> ModelCost:
             expert = _size(layer.experts)
             picks += layer.top_k
     (weights, size), head = map(sum, zip(*dense, strict=True)), _size(model.lm_head)
-    return ModelCost(weights, head[0], expert[0], picks, size, head[1], expert[1])
+    return ModelCost(
+        weights, head[0], expert[0], picks, size, head[1], expert[1], *_attention(model)
+    )

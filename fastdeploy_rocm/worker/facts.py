@@ -12,6 +12,9 @@ class Work:
     flops: int
     bytes_read: int
 
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.flops + other.flops, self.bytes_read + other.bytes_read)
+
 
 @dataclass(frozen=True)
 class ModelCost:
@@ -25,6 +28,13 @@ class ModelCost:
     dense_bytes: int
     head_bytes: int
     expert_bytes: int
+    # In all layers: the products between a query and a cached token, and that token's bytes.
+    pair: int
+    token_bytes: int
+
+    def attention(self, start: int, end: int) -> Work:
+        """For a sequence's tokens at these positions."""
+        return Work(self.pair * (end - start) * (start + end + 1), self.token_bytes * end)
 
     def step(self, tokens: int, sampled: int, experts_read: int) -> Work:
         products = tokens * (self.dense + self.picks * self.expert) + sampled * self.head
@@ -77,8 +87,6 @@ class RoleTimes:
         weight = min(1.0, step / min(self.steps + step, RECENT_SECONDS))
         self.attention_share += weight * (attention / step - self.attention_share)
         self.ffn_share += weight * (ffn / step - self.ffn_share)
-        self.steps, self.attention, self.ffn = (
-            self.steps + step,
-            self.attention + attention,
-            self.ffn + ffn,
-        )
+        self.steps += step
+        self.attention += attention
+        self.ffn += ffn

@@ -1,8 +1,4 @@
-"""The least time in which this machine could run a step.
-
-Only weights count: attention's arithmetic and cache reads are taken to be free, so the limit is
-generous, and the more so the longer the context.
-"""
+"""The least time in which this machine could run a step."""
 
 from fastdeploy_rocm.engine.core import Core
 from fastdeploy_rocm.worker.facts import Work
@@ -17,10 +13,8 @@ class Machine:
 
     def measure(self) -> None:
         rates = self._core.measure_rates()
-        self.flops, self.bandwidth = (
-            max(self.flops, rates.flops),
-            max(self.bandwidth, rates.bandwidth),
-        )
+        self.flops = max(self.flops, rates.flops)
+        self.bandwidth = max(self.bandwidth, rates.bandwidth)
 
     def __str__(self) -> str:
         return (

@@ -70,14 +70,18 @@ class Result:
         return "\n".join(lines)
 
 
+def prompts_for(llm: LLM, count: int, length: int) -> list[list[int]]:
+    if llm.config.load_format != "dummy":
+        return text_prompts(llm.tokenizer, count, length)
+    # No text wakes some of its experts more than others.
+    draw, ids = random.Random(0).choices, range(llm.core.facts.vocab_size)
+    return [draw(ids, k=length) for _ in range(count)]
+
+
 def run_benchmark(llm: LLM, workload: Workload) -> Result:
     if workload.input_len + workload.output_len > llm.max_model_len:
         raise ValueError(f"input_len + output_len exceeds max_model_len of {llm.max_model_len}")
-    if llm.config.load_format == "dummy":  # whose experts no text wakes more than another
-        draw, ids = random.Random(0).choices, range(llm.core.facts.vocab_size)
-        prompts = [draw(ids, k=workload.input_len) for _ in range(workload.requests)]
-    else:
-        prompts = text_prompts(llm.tokenizer, workload.requests, workload.input_len)
+    prompts = prompts_for(llm, workload.requests, workload.input_len)
     params = SamplingParams(
         max_tokens=workload.output_len,
         ignore_eos=True,

@@ -16,14 +16,15 @@ from .limits import Machine
 class Phase:
     tokens: int = 0
     seconds: float = 0.0
-    steps: list[Work] = field(default_factory=list)
+    steps: list[tuple[Work, Work]] = field(default_factory=list)  # of weights, and of attention
 
     @property
     def rate(self) -> float:
         return self.tokens / self.seconds
 
-    def limit(self, machine: Machine) -> float:
-        return self.tokens / sum(map(machine.least_seconds, self.steps))
+    def limit(self, machine: Machine, with_attention: bool = True) -> float:
+        steps = (own + more if with_attention else own for own, more in self.steps)
+        return self.tokens / sum(map(machine.least_seconds, steps))
 
 
 Round = dict[str, Phase]
@@ -50,10 +51,12 @@ class _Meter:
         tokens = sum(c.end - c.start for c in chunks)
         sampled = sum(result.token_id is not None for *_, result in done)
         before, self._experts = self._experts, self._core.experts_read()
-        work = self._core.facts.cost.step(tokens, sampled, self._experts - before)
+        cost = self._core.facts.cost
+        work = cost.step(tokens, sampled, self._experts - before)
+        attention = sum((cost.attention(c.start, c.end) for c in chunks), Work(0, 0))
         for name in (self._name, "total"):
             self.phases[name].tokens += tokens
-            self.phases[name].steps.append(work)
+            self.phases[name].steps.append((work, attention))
         self.book_time()
         return done
 

@@ -13,6 +13,7 @@ from fastdeploy_rocm.config import MoEPhase
 from fastdeploy_rocm.distributed import dp_utils
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.layers.moe.ep import EPDecoderRunner, EPPrefillRunner
+from fastdeploy_rocm.model_executor.ops.exchange import localize
 
 HIDDEN, WIDTH, EXPERTS_PER_RANK, TOP_K, CAP = 256, 64, 4, 3, 8
 
@@ -34,13 +35,36 @@ def load(ids: range) -> ops.PackedExperts:
     return packed
 
 
-own_experts = load(range(rank * EXPERTS_PER_RANK, (rank + 1) * EXPERTS_PER_RANK))
+own_slots = range(rank * EXPERTS_PER_RANK, (rank + 1) * EXPERTS_PER_RANK)
+own_experts = load(own_slots)
 router = ops.pack_weight(random_bf16(1000, experts, HIDDEN))
 layer = SimpleNamespace(
     redundant_table_manger=None, topk_method="greedy", gate_correction_bias=None
 )
 prefill = EPPrefillRunner(TOP_K, HIDDEN, experts, "mixed", CAP, size, rank, ep_group=group)
 decoder = EPDecoderRunner(TOP_K, HIDDEN, experts, "mixed", CAP, size, rank, ep_group=group)
+
+
+def decode(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """This rank's experts take its own tokens while the others' are on their way."""
+    if not group.has_fixed_exchange:  # which gives each rank's tokens a place of their own
+        rows, picks, handle = decoder.dispatch(x, ids, weights, by_expert=False)
+        return decoder.combine(ops.expert_ffn(rows, picks, own_experts), ids, weights, handle)
+    early: list[Tensor] = []
+    rows, picks, handle = decoder.dispatch(
+        x,
+        ids,
+        weights,
+        by_expert=False,
+        meanwhile=lambda: early.append(ops.expert_ffn(x, localize(ids, own_slots), own_experts)),
+    )
+    others = ops.to_array(picks).copy()
+    others[rank * CAP : (rank + 1) * CAP] = -1
+    done = ops.expert_ffn(rows, device.fetch(ops.share_array(others)), own_experts)
+    first = rank * CAP * TOP_K
+    done[first : first + early[0].shape[0]].copy_(early[0], False)
+    return decoder.combine(done, ids, weights, handle)
+
 
 for tokens in (40 - 7 * (rank % 5), 1 + rank % CAP):
     x = random_bf16(2000 + rank, tokens, HIDDEN)
@@ -53,8 +77,7 @@ for tokens in (40 - 7 * (rank % 5), 1 + rank % CAP):
         rows, local_ids, _, _, handle, _ = prefill.dispatch(x, ids, weights)
         y, _ = prefill.combine(ops.expert_ffn(rows, local_ids, own_experts), handle, None)
     else:
-        rows, local_ids, handle = decoder.dispatch(x, ids, weights, by_expert=False)
-        y = decoder.combine(ops.expert_ffn(rows, local_ids, own_experts), ids, weights, handle)
+        y = decode(x, ids, weights)
 
     # Every rank checks every rank's result against all experts in one place.
     x, ids, weights, y = (

@@ -70,8 +70,9 @@ def test_bad_calls_are_refused_by_name():
         send(buffer, r)
 
 
-def test_the_example_script_drives_both_runners():
-    printed = on_ranks(2, SCRIPTS / "ep_example.py", FD_PEER_MEMORY="0")
+@pytest.mark.parametrize("peer_memory", "01")
+def test_the_example_script_drives_both_runners(peer_memory):
+    printed = on_ranks(2, SCRIPTS / "ep_example.py", FD_PEER_MEMORY=peer_memory)
     assert printed.count("same bits as one rank") == 4
     assert "prefill" in printed
     assert "decode" in printed

@@ -60,7 +60,8 @@ class Line:
                 lambda: self._run(ffns, rows, experts, tokens),
                 lambda done: self.prefill.combine(done, route, None)[0],
             )
-        # This rank's own tokens wait for the others', so that each expert is read once.
+        # This rank's own tokens wait for the others', so that each expert is read once. Running
+        # them meanwhile is slower, even with 128 tokens.
         rows, ids, handle = self.decoder.dispatch(
             x,
             *picks,

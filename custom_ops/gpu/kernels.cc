@@ -1,5 +1,7 @@
 // The GPU kernels' one translation unit, for a HIP or CUDA compiler or the host emulation.
 // FD_ARCHS is a string that lists the architectures being built, with spaces between them.
+#include "nvcc_builtins.h"
+// The kernels.
 #include "attention.h"
 #include "balance.h"
 #include "exchange.h"

@@ -1,7 +1,9 @@
 // Checks and times the GPU kernels on an NVIDIA card. The Makefile beside this file builds it.
 //   check  compares every kernel with the CPU's
 //   bare   the same on small shapes and without guard bytes, for compute-sanitizer
-//   time   prints speeds, beside cuBLAS if it loads
+//   time   prints speeds, beside cuBLAS if it loads. It may be followed by some of: linear,
+//   experts,
+//          coded, latent, attention, small
 #include <cuda_runtime.h>
 #include <dlfcn.h>
 
@@ -280,20 +282,25 @@ class Bench : Trial {
                int, const void*, void*, int, int, int, int) = nullptr;
 };
 
-void time_kernels(const Device& device) {
+void time_linear(Bench& bench) {
   // [n, k] of DeepSeek-V3, then of Llama-3-8B.
   const int shapes[][2] = {{2112, 7168},  {24576, 1536},  {7168, 16384}, {36864, 7168},
                            {7168, 18432}, {129280, 7168}, {6144, 4096},  {4096, 4096},
                            {28672, 4096}, {4096, 14336}};
-  Bench bench(device);
   for (int m : {1, 8, 16, 64, 4096}) {
     for (const auto [n, k] : shapes) {
       if (m < 4096 || n < 100000) bench.linear(m, n, k);
     }
   }
   for (int m : {1, 16}) bench.linear(m, 7168, 16384, true), bench.linear(m, 28672, 4096, true);
+}
+
+void time_experts(Bench& bench) {
   for (int tokens : {1, 16, 128, 1024, 4096}) bench.experts(tokens, 32, 8, 7168, 2048);
   for (int tokens : {1, 16, 4096}) bench.experts(tokens, 128, 8, 2048, 768);
+}
+
+void time_coded(Bench& bench) {
   const std::pair<const char*, Coding> formats[] = {{"int8", {Format::kInt8, 64}},
                                                     {"int4", {Format::kInt4, kInt4Group}},
                                                     {"fp8", {Format::kFp8, 128}}};
@@ -302,14 +309,35 @@ void time_kernels(const Device& device) {
       bench.coded(name, coding, m, 7168, 16384), bench.coded(name, coding, m, 36864, 7168);
     for (int tokens : {1, 16, 4096}) bench.experts(tokens, 32, 8, 7168, 2048, name, coding);
   }
+}
+
+void time_latent(Bench& bench) {
   for (int heads : {16, 128}) {
     for (int sequences : {1, 16, 64}) bench.latent(sequences, 1, 4096, heads);
     bench.latent(1, 2048, 2048, heads);
   }
+}
+
+void time_attention(Bench& bench) {
   for (int sequences : {1, 16, 64}) bench.attention(sequences, 1, 4096, 64);
   bench.attention(64, 1, 4096, 1), bench.attention(1, 1, 65536, 64),
       bench.attention(1, 4096, 4096, 64), bench.attention(1, 512, 8192, 64);
+}
+
+void time_small(Bench& bench) {
   for (int tokens : {16, 4096}) bench.small_ops(tokens);
+}
+
+// All groups if none is named.
+void time_kernels(const Device& device, const std::vector<std::string>& names) {
+  const std::map<std::string, void (*)(Bench&)> groups = {
+      {"linear", time_linear}, {"experts", time_experts},     {"coded", time_coded},
+      {"latent", time_latent}, {"attention", time_attention}, {"small", time_small}};
+  for (const std::string& name : names) expect(groups.count(name), "no timings are named " + name);
+  Bench bench(device);
+  for (const auto& [name, run] : groups) {
+    if (names.empty() || std::count(names.begin(), names.end(), name)) run(bench);
+  }
 }
 
 }  // namespace
@@ -317,9 +345,9 @@ void time_kernels(const Device& device) {
 
 int main(int count, char** arguments) try {
   using namespace fd::check;
-  const std::string mode = count == 2 ? arguments[1] : "";
-  expect(mode == "check" || mode == "bare" || mode == "time",
-         "expected one argument: check, bare or time");
+  const std::string mode = count >= 2 ? arguments[1] : "";
+  expect(mode == "time" || (count == 2 && (mode == "check" || mode == "bare")),
+         "expected check, bare, or time and any of its groups");
   cudaDeviceProp gpu;
   ok(cudaGetDeviceProperties(&gpu, 0));
   std::printf("%s, %d multiprocessors\n", gpu.name, gpu.multiProcessorCount);
@@ -334,7 +362,7 @@ int main(int count, char** arguments) try {
                 }};
   if (mode == "bare") device.guard = 0;
   if (mode != "time") return check_kernels(device, mode == "check") > 0;
-  time_kernels(device);
+  time_kernels(device, {arguments + 2, arguments + count});
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 2;

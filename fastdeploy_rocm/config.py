@@ -109,7 +109,7 @@ class EngineConfig(ParallelConfig):
     """Changes nothing: log-probabilities are always available."""
 
     enforce_eager: bool = False
-    """Run each decode step through Python instead of replaying a recording of it."""
+    """Run each op as Python calls it, and replay no recorded steps."""
 
     compilation_config: Annotated[CompilationConfig | None, BeforeValidator(from_json)] = None
     """JSON. {"cudagraph_mode": "NONE"} is the same as enforce_eager."""

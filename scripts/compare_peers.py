@@ -76,7 +76,7 @@ def main() -> None:
                     rates[peer.name][case] = max(rates[peer.name][case], rate)
 
     own = [best[case].rate for case in CASES]
-    limits = [best[case].limit(machine, with_attention=False) for case in CASES]
+    limits = [best[case].limit(machine, weights_alone=True) for case in CASES]
     fastest = [max(peer[case] for peer in rates.values()) for case in CASES]
     rows = {
         "tokens/s": list(CASES),

@@ -67,10 +67,10 @@ def test_the_benchmarks_count_the_models_weights(llm, golden):
     work = cost.step(tokens=1, sampled=1, experts_read=cost.picks)
     megabytes = 857 if "granite" in golden["model"] else 269
     assert round(work.bytes_read / 1e6) == round(work.flops / 1e6) == megabytes
-    model, attention = llm.core.runner.model, cost.attention(10, 12)
-    assert attention.bytes_read == 12 * model.cache_bytes_per_token()
-    sizes = model.config.num_hidden_layers, model.config.hidden_size
-    assert attention.flops == (11 + 12) * 4 * sizes[0] * sizes[1]
+    model, whole = llm.core.runner.model, cost.whole_step([range(11, 12)], 1, cost.picks)
+    assert whole.bytes_read - work.bytes_read == 12 * model.cache_bytes_per_token()
+    config = model.config
+    assert whole.flops - work.flops == 12 * 4 * config.num_hidden_layers * config.hidden_size
 
 
 def test_same_bits(llm, golden):

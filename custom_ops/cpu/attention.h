@@ -14,6 +14,8 @@ class PartitionPages {
  public:
   const Bf16* keys[kPartitionPages];
   const Bf16* values[kPartitionPages];
+  // The same pages of the next partition, for fetching ahead. Without one they are these again.
+  const Bf16* next_keys[kPartitionPages];
 
   PartitionPages(const AttentionArgs& a, const AttentionUnit& unit, int begin) {
     const int64_t size = page_size(a.cache);
@@ -27,6 +29,10 @@ class PartitionPages {
       Bf16* own = gathered_ + page * 2 * size;
       keys[page] = in_place ? key_page(a.cache, slot, unit.kv_head) : own;
       values[page] = keys[page] + size;
+      const int next = first + kPartition;
+      next_keys[page] = next < unit.context
+                            ? key_page(a.cache, slot_of(a, unit, next), unit.kv_head)
+                            : keys[page];
       if (!in_place) {
         std::fill_n(own, 2 * size, 0);
         for (int i = 0; i < count; ++i)
@@ -57,20 +63,19 @@ class PartitionPages {
 };
 
 // Attends `Rows` queries, of which query r sees the partition's first visible[r] keys.
-template <int Rows>
+//
+// If kLeads, the tile waits for memory: its keys fetch their values, and those the next partition's
+// keys. Otherwise it fetches the `share`-th eighth of the next partition.
+template <int Rows, bool kLeads>
 __attribute__((noinline)) void attend_tile(const AttentionArgs& a, const PartitionPages& pages,
                                            const Activation* const* queries, const int* visible,
-                                           HeadRows::Part* out) {
+                                           HeadRows::Part* out, int share) {
   constexpr int kPanels = tile_panels(Rows);
   const int count = *std::max_element(visible, visible + Rows), used = ceil_div(count, kPanel);
-  const int64_t dim = a.cache.head_dim, dim_panels = ceil_div(dim, kPanel);
+  const int64_t dim = a.cache.head_dim, dim_panels = ceil_div(dim, kPanel),
+                size = page_size(a.cache);
   Tile<Rows, kPanels> tile;
   const Bf16* panels[kPanels];
-  // Keys fetch their page's values, which follow them.
-  const auto values_ahead = [&, size = page_size(a.cache)](int64_t pair) {
-    FD_UNROLL
-    for (const Bf16* keys : panels) __builtin_prefetch(keys + size + pair * kLine);
-  };
 
   // A tile that reaches past the last page or panel repeats it, into columns that nobody reads.
   alignas(64) float scores[Rows][kPartition];
@@ -78,7 +83,11 @@ __attribute__((noinline)) void attend_tile(const AttentionArgs& a, const Partiti
     FD_UNROLL
     for (int p = 0; p < kPanels; ++p) panels[p] = pages.keys[std::min(page + p, used - 1)];
     tile.clear();
-    tile.multiply(queries, 0, panels, dim / 2, values_ahead);
+    tile.multiply(queries, 0, panels, dim / 2, [&](int64_t pair) __attribute__((always_inline)) {
+      FD_UNROLL
+      for (int p = 0; p < kLeads * kPanels; ++p)
+        __builtin_prefetch(panels[p] + size + pair * kLine);
+    });
     tile.store_to(scores[0] + page * kPanel, kPartition);
   }
 
@@ -89,15 +98,24 @@ __attribute__((noinline)) void attend_tile(const AttentionArgs& a, const Partiti
     rows[r] = weights[r];
   }
 
+  constexpr int kValues = kPanel * kPanel;  // of a panel in a page
   for (int64_t panel = 0; panel < dim_panels; panel += kPanels) {
     tile.clear();
     for (int page = 0; page < used; ++page) {
       FD_UNROLL
-      for (int p = 0; p < kPanels; ++p) {
-        panels[p] = pages.values[page] + std::min(panel + p, dim_panels - 1) * kPanel * kPanel;
-      }
+      for (int p = 0; p < kPanels; ++p)
+        panels[p] = pages.values[page] + std::min(panel + p, dim_panels - 1) * kValues;
+      const Bf16* ahead =
+          pages.next_keys[page] + (kLeads ? panel * kValues : (share * size + panel * kValues) / 4);
       const int pairs = ceil_div(std::min(kPanel, count - page * kPanel), 2);
-      tile.multiply(rows, page * kPanel, panels, pairs, [](int64_t) {});
+      tile.multiply(rows, page * kPanel, panels, pairs,
+                    [&](int64_t pair) __attribute__((always_inline)) {
+                      if (!kLeads)
+                        return __builtin_prefetch(ahead + pair * kPanels * kLine / 4, 0, 2);
+                      FD_UNROLL
+                      for (int p = 0; p < kPanels; ++p)
+                        __builtin_prefetch(ahead + p * kValues + pair * kLine);
+                    });
     }
     tile.store_to(out->values + panel * kPanel, sizeof(*out) / sizeof(float));
   }
@@ -111,9 +129,14 @@ class HeadUnit : public HeadRows {
     const PartitionPages pages(a_, unit_, partition * kPartition);
     int seen[kUnitRows];
     for (int r = 0; r < unit_.rows; ++r) seen[r] = visible(r, partition);
-    RowTiles<>(unit_.rows).each([&](int first, int height) {
+    const RowTiles<> rows(unit_.rows);
+    int index = 0;
+    rows.each([&](int first, int height) {
       with_rows(height, [&](auto constant) {
-        attend_tile<constant()>(a_, pages, queries_ + first, seen + first, out + first);
+        const bool leads = first == 0 && rows.tiles < kUnitTiles;
+        (leads ? attend_tile<constant(), true>
+               : attend_tile<constant(), false>)(a_, pages, queries_ + first, seen + first,
+                                                 out + first, index++);
       });
     });
   }

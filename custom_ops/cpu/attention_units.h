@@ -13,7 +13,7 @@
 namespace fd::FD_ISA {
 
 constexpr int kPartition = 256;
-constexpr int kUnitRows = 8 * kTileRows, kLeastRows = 8;
+constexpr int kUnitTiles = 8, kUnitRows = kUnitTiles * kTileRows, kLeastRows = 8;
 
 // Up to kUnitRows queries of one sequence that share a KV head. Rows count (token, query head).
 struct AttentionUnit {
@@ -40,7 +40,8 @@ struct Partial {
 
   void merge(const Partial& later, int64_t dim) {
     const float new_top = std::max(top, later.top);
-    const float own = std::exp(top - new_top), other = std::exp(later.top - new_top);
+    const float lower = std::exp(-std::abs(top - later.top));
+    const float own = top < later.top ? lower : 1, other = top < later.top ? 1 : lower;
     top = new_top;
     total = total * own + later.total * other;
     for (int64_t i = 0; i < dim; i += kLanes)
@@ -57,9 +58,20 @@ void weigh(float* scores, int visible, int count, float scale, Activation* weigh
   Floats top = splat(-kInfinity), total{};
   for (int i = 0; i < end; i += kLanes) top = maximum(top, load(scores + i));
   const float best = visible ? max_lane(top) : 0;
-  for (int i = 0; i < end; i += kLanes) {
-    total += store_activation(weights + i, exp((load(scores + i) - best) * scale));
-  }
+  int done = 0;
+  const auto weigh_runs = [&](auto vectors) __attribute__((always_inline)) {
+    constexpr int kRun = decltype(vectors)::value;
+    for (; done + kRun * kLanes <= end; done += kRun * kLanes) {
+      Floats run[kRun];
+      FD_UNROLL
+      for (int v = 0; v < kRun; ++v) run[v] = (load(scores + done + v * kLanes) - best) * scale;
+      exp(run);
+      FD_UNROLL
+      for (int v = 0; v < kRun; ++v) total += store_activation(weights + done + v * kLanes, run[v]);
+    }
+  };
+  weigh_runs(std::integral_constant<int, kLanes == 16 ? 4 : 2>{});
+  weigh_runs(std::integral_constant<int, 1>{});
   partial.top = best * scale;
   partial.total = sum_lanes(total);
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/coding.h"
+#include "simd_fp8.h"
 #include "simd_integers.h"
 #include "tile.h"
 
@@ -26,7 +27,7 @@ struct InputGroup {
 };
 
 constexpr int input_bytes(Format format) {
-  return format == Format::kInt4 ? 1 : format == Format::kInt8 ? 2 : 4;
+  return format == Format::kInt4 ? 1 : format == Format::kInt8 ? 2 : sizeof(Activation);
 }
 
 constexpr bool sums_in_halves(Format format) {
@@ -44,11 +45,10 @@ FD_INLINE void encode_inputs(const T* x, int count, int length, char* record) {
     return i + kLanes <= count ? load(x + i) : load(x + i, std::max(0, count - i) % kLanes);
   };
   char* values = record + sizeof(InputGroup);
-  InputGroup header{0x1p60f, 0};
+  InputGroup header{kFp8InputScale, 0};
   if constexpr (kFormat == Format::kFp8) {
-    // With the scale, this makes up the codes' factor of 2^-120, and keeps products normal.
     for (int i = 0; i < length; i += kLanes)
-      store(reinterpret_cast<float*>(values) + i, at(i) * 0x1p60f);
+      store_fp8_inputs(reinterpret_cast<Activation*>(values) + i, at(i));
   } else {
     constexpr float kLargest = kFormat == Format::kInt4 ? 127 : 32767;
     // Compared as integers, so that a NaN wins and reaches the results.
@@ -158,7 +158,7 @@ class CodedTile {
   static FD_INLINE Words unpack(Words codes, int term) {
     if (kFormat == Format::kInt4) return codes >> 4 * term & 0x0f0f0f0f;
     if (kFormat == Format::kInt8) return term ? (Words)((Pairs)codes >> 8) : codes & 0x00ff00ff;
-    return (Words)((Ints)(codes << (24 - 8 * term)) >> 4) & kE4m3Bits;
+    return fp8_term(codes, term);
   }
 
   FD_INLINE void add_line(int step) {
@@ -183,7 +183,7 @@ class CodedTile {
           } else if constexpr (kFormat == Format::kInt8) {
             accumulate_pairs(sum, w[v], x);
           } else {
-            accumulate(sum, (Floats)w[v], (Floats)x);
+            accumulate_fp8(sum, w[v], x);
           }
         }
       }

@@ -1,4 +1,4 @@
-// Vector primitives. Only this file and simd_integers.h name an instruction.
+// Vector primitives. Only the simd*.h files name an instruction.
 //
 // Everything is compiled with -ffp-contract=off and fuses only where fma() says so, so a value's
 // bits never depend on which copy of an inlined or unrolled loop computed it.
@@ -79,6 +79,13 @@ FD_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
   sum = fma(a, b, sum);
+#endif
+}
+
+// Has a value computed by this point, where GCC would put that off until its use.
+FD_INLINE void keep_place([[maybe_unused]] Floats& value) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(value));
 #endif
 }
 
@@ -184,40 +191,61 @@ __attribute__((flatten)) FD_INLINE void for_vectors(int64_t size, const Body& bo
 
 FD_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
-template <class Combine>
-FD_INLINE float reduce(Floats vector, const Combine& combine) {
-  float lanes[kLanes];
-  store(lanes, vector);
-  FD_UNROLL
-  for (int step = 1; step <= 4; ++step) {
-    FD_UNROLL
-    for (int i = 0; i < kLanes >> step; ++i)
-      lanes[i] = combine(lanes[i], lanes[i + (kLanes >> step)]);
-  }
-  return lanes[0];
+template <int Bit, class Vector, int... Lane>
+FD_INLINE Vector swap_lanes(Vector vector, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(vector, vector, (Lane ^ Bit)...);
+#else
+  return __builtin_shuffle(vector, Ints{(Lane ^ Bit)...});
+#endif
+}
+
+// Combines all lanes, and gives each of them the result.
+template <int Bit = kLanes / 2, class Vector, class Combine>
+FD_INLINE Vector across_lanes(Vector vector, const Combine& combine) {
+  vector = combine(vector, swap_lanes<Bit>(vector, std::make_integer_sequence<int, kLanes>{}));
+  if constexpr (Bit > 1) return across_lanes<Bit / 2>(vector, combine);
+  return vector;
 }
 
 FD_INLINE float sum_lanes(Floats vector) {
-  return reduce(vector, [](float a, float b) { return a + b; });
+  return across_lanes(vector, [](Floats a, Floats b) { return a + b; })[0];
 }
 
 FD_INLINE float max_lane(Floats vector) {
-  return reduce(vector, [](float a, float b) { return a > b ? a : b; });
+  return across_lanes(vector, [](Floats a, Floats b) { return maximum(a, b); })[0];
 }
 
-// Relative error under 3e-7 for x <= 88. Exactly 1 at 0, and exactly 0 below -87.
-FD_INLINE Floats exp(Floats x) {
+// In place. Relative error under 3e-7 for x <= 88. Exactly 1 at 0, and exactly 0 below -87. The
+// vectors go in step, as one alone is a chain too long for the CPU to overlap with the next.
+template <int kCount>
+FD_INLINE void exp(Floats (&x)[kCount]) {
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, with the exponent's bias.
   const Floats magic = splat(12582912.0f + 127);
-  const Floats shifted = fma(x, splat(1.44269504f), magic);
-  const Floats n = shifted - magic;
-  const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
-  Floats series = splat(1.0f / 720);
+  Floats shifted[kCount], r[kCount], series[kCount];
+  FD_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    shifted[i] = fma(x[i], splat(1.44269504f), magic);
+    const Floats n = shifted[i] - magic;
+    r[i] = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x[i]));
+    series[i] = splat(1.0f / 720);
+  }
   FD_UNROLL
   for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = fma(series, r, splat(term));
+    FD_UNROLL
+    for (int i = 0; i < kCount; ++i) series[i] = fma(series[i], r[i], splat(term));
+    FD_UNROLL
+    for (Floats& each : series) keep_place(each);
   }
-  return x < -87.0f ? Floats{} : series * (Floats)((Words)shifted << 23);
+  FD_UNROLL
+  for (int i = 0; i < kCount; ++i)
+    x[i] = x[i] < -87.0f ? Floats{} : series[i] * (Floats)((Words)shifted[i] << 23);
+}
+
+FD_INLINE Floats exp(Floats x) {
+  Floats one[] = {x};
+  exp(one);
+  return one[0];
 }
 
 // Within each four lanes, takes Run lanes of `a` and of `b` in turn, from lane First on.

@@ -85,21 +85,4 @@ FD_INLINE Ints nearest_integers(Floats value) {
 FD_INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
 FD_INLINE Ints maximum(Ints a, Ints b) { return a > b ? a : b; }
 
-template <int Bit, int... Lane>
-FD_INLINE Ints swap_lanes(Ints vector, std::integer_sequence<int, Lane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(vector, vector, (Lane ^ Bit)...);
-#else
-  return __builtin_shuffle(vector, Ints{(Lane ^ Bit)...});
-#endif
-}
-
-// Combines all lanes, and gives each of them the result.
-template <int Bit = kLanes / 2, class Combine>
-FD_INLINE Ints across_lanes(Ints vector, const Combine& combine) {
-  vector = combine(vector, swap_lanes<Bit>(vector, std::make_integer_sequence<int, kLanes>{}));
-  if constexpr (Bit > 1) return across_lanes<Bit / 2>(vector, combine);
-  return vector;
-}
-
 }  // namespace fd::FD_ISA

@@ -38,13 +38,16 @@ FD_EXPORT const char* fd_set_num_threads(int count) {
 FD_EXPORT fd::GraphSet* fd_graphs_create() { return new fd::GraphSet; }
 FD_EXPORT void fd_graphs_destroy(fd::GraphSet* set) { delete set; }
 
-FD_EXPORT size_t fd_graphs_begin(fd::GraphSet* set) {
+FD_EXPORT size_t fd_graphs_begin(fd::GraphSet* set, bool defers) {
+  set->defers = defers;
   set->graphs.emplace_back();
   fd::recording = set;
   return set->graphs.size() - 1;
 }
 
 FD_EXPORT void fd_graphs_end() { fd::recording = nullptr; }
+
+FD_EXPORT void fd_graphs_drop_last(fd::GraphSet* set) { set->graphs.pop_back(); }
 
 FD_EXPORT const char* fd_graphs_replay(const fd::GraphSet* set, size_t index) {
   return error_of([&] {

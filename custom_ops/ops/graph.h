@@ -18,6 +18,7 @@ struct GraphSet {
   std::shared_ptr<BufferPool> pool =
       std::make_shared<BufferPool>(std::numeric_limits<size_t>::max());
   std::vector<std::vector<std::function<void(const Queue&)>>> graphs;
+  bool defers = false;  // the calls that are being recorded run only in a replay
 };
 
 // The set whose last graph this thread is recording, if any.

@@ -144,8 +144,9 @@ void Op::run(std::function<void(const Queue&)> call) const {
                    scratch.emplace_back(empty(DataType::UINT8, {static_cast<int64_t>(bytes)})));
              }};
   }
-  translating_errors([&] { call(queue); });
-  if (recording && !gpu_) recording->graphs.back().push_back(std::move(call));
+  const bool records = recording && !gpu_;
+  if (!records || !recording->defers) translating_errors([&] { call(queue); });
+  if (records) recording->graphs.back().push_back(std::move(call));
 }
 
 }  // namespace fd

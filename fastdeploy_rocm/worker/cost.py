@@ -52,5 +52,13 @@ def cost_of(model: CausalLM) -> ModelCost:
             picks += layer.top_k
     (weights, size), head = map(sum, zip(*dense, strict=True)), _size(model.lm_head)
     return ModelCost(
-        weights, head[0], expert[0], picks, size, head[1], expert[1], *_attention(model)
+        weights,
+        head[0],
+        expert[0],
+        picks,
+        size,
+        head[1],
+        expert[1],
+        *_attention(model),
+        len(model.layers),
     )

@@ -8,6 +8,7 @@ from fastdeploy_rocm.distributed import Groups
 from fastdeploy_rocm.distributed.dp_utils import Stage, StepCounts, TokenLayout
 from fastdeploy_rocm.model_executor import ops
 from fastdeploy_rocm.model_executor.layers.batch import Batch
+from fastdeploy_rocm.model_executor.ops.graphs import CpuGraphSet
 
 from .staging import BatchBuilder
 from .step import Chunk
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 # Past the last size a step is so long that its Python no longer shows. On the CPU a padding row
 # costs as much as a real one, so every size has a graph.
 MOST_ON_CPU, MAX_CPU_GRAPHS = 64, 512
+# Up to this many tokens, one CPU rank's other steps run their Python ahead of their ops.
+MOST_DEFERRED = 512
 GPU_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 
@@ -81,6 +84,14 @@ class DecodeGraphs:
         self._graphs[size] = self._set.record(step)
         self._sizes.insert(0, size)
         self._groups.device.synchronize()
+
+    def run_once(self, stages: Stages) -> "list[Tensor]":
+        """A step that no graph fits."""
+        alone = self._groups.world.world_size == 1 and self._groups.config.layer_mode != "all2all"
+        is_short = stages[0][0].token_ids.shape[0] <= MOST_DEFERRED
+        if alone and is_short and isinstance(self._set, CpuGraphSet):
+            return self._set.run_deferred(partial(self._forward, stages))
+        return self._forward(stages)
 
     def __call__(
         self, parts: Sequence[Sequence[Chunk]], counts: Sequence[StepCounts]

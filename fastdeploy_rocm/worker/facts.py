@@ -1,5 +1,6 @@
 """What the rest of the program knows of a loaded model. Plain data only."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fastdeploy_rocm.eplb.orders import ExpertFacts
@@ -11,9 +12,6 @@ RECENT_SECONDS = 10
 class Work:
     flops: int
     bytes_read: int
-
-    def __add__(self, other: "Work") -> "Work":
-        return Work(self.flops + other.flops, self.bytes_read + other.bytes_read)
 
 
 @dataclass(frozen=True)
@@ -31,15 +29,27 @@ class ModelCost:
     # In all layers: the products between a query and a cached token, and that token's bytes.
     pair: int
     token_bytes: int
-
-    def attention(self, start: int, end: int) -> Work:
-        """For a sequence's tokens at these positions."""
-        return Work(self.pair * (end - start) * (start + end + 1), self.token_bytes * end)
+    layers: int
 
     def step(self, tokens: int, sampled: int, experts_read: int) -> Work:
+        """Of the weights alone, with every token passing every layer."""
         products = tokens * (self.dense + self.picks * self.expert) + sampled * self.head
         weights = self.dense_bytes + experts_read * self.expert_bytes
         return Work(2 * products, weights + (self.head_bytes if sampled else 0))
+
+    def whole_step(self, spans: Sequence[range], sampled: int, experts_read: int) -> Work:
+        """For sequences' tokens at these positions, with attention and the cache.
+
+        Of the last layer it counts only the sampled tokens.
+        """
+        tokens = sum(map(len, spans))
+        weights, head = self.step(tokens, sampled, experts_read), 2 * sampled * self.head
+        attention = self.pair * sum(len(span) * (span.start + span.stop + 1) for span in spans)
+        share = 1 - (1 - sampled / tokens) / self.layers
+        cache = self.token_bytes * sum(span.stop for span in spans)
+        return Work(
+            round((weights.flops - head + attention) * share) + head, weights.bytes_read + cache
+        )
 
 
 @dataclass(frozen=True)

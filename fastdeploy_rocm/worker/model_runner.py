@@ -103,10 +103,10 @@ class ModelRunner:
         else:
             room = 1, 1, 1, 1
         self._builders = [BatchBuilder(device, *room) for _ in range(config.stages)]
+        self._forward = partial(self._side.forward, caches=self._caches)
         self._graphs = None
         if groups.world.gather_arrays(config.uses_graphs and device.can_replay).all():
-            forward = partial(self._side.forward, caches=self._caches)
-            self._graphs = DecodeGraphs(groups, forward, self._builders, sequences)
+            self._graphs = DecodeGraphs(groups, self._forward, self._builders, sequences)
         if self.balanced:
             self.balanced.touch_buffers()
         self.facts = Facts(
@@ -190,7 +190,8 @@ class ModelRunner:
             if hidden is None:
                 batches = list(map(BatchBuilder.build, self._builders, parts))
                 sizes = [each.tokens for each in counts], [each.outputs for each in counts]
-                hidden = self._side.forward(with_layouts(groups, batches, *sizes), self._caches)
+                stages = with_layouts(groups, batches, *sizes)
+                hidden = self._graphs.run_once(stages) if self._graphs else self._forward(stages)
             if not groups.has_attention:
                 return []
             results = (

@@ -16,14 +16,14 @@ from .limits import Machine
 class Phase:
     tokens: int = 0
     seconds: float = 0.0
-    steps: list[tuple[Work, Work]] = field(default_factory=list)  # of weights, and of attention
+    steps: list[tuple[Work, Work]] = field(default_factory=list)  # whole, and weights alone
 
     @property
     def rate(self) -> float:
         return self.tokens / self.seconds
 
-    def limit(self, machine: Machine, with_attention: bool = True) -> float:
-        steps = (own + more if with_attention else own for own, more in self.steps)
+    def limit(self, machine: Machine, weights_alone: bool = False) -> float:
+        steps = (weights if weights_alone else whole for whole, weights in self.steps)
         return self.tokens / sum(map(machine.least_seconds, steps))
 
 
@@ -51,12 +51,11 @@ class _Meter:
         tokens = sum(c.end - c.start for c in chunks)
         sampled = sum(result.token_id is not None for *_, result in done)
         before, self._experts = self._experts, self._core.experts_read()
-        cost = self._core.facts.cost
-        work = cost.step(tokens, sampled, self._experts - before)
-        attention = sum((cost.attention(c.start, c.end) for c in chunks), Work(0, 0))
+        cost, read = self._core.facts.cost, self._experts - before
+        whole = cost.whole_step([range(c.start, c.end) for c in chunks], sampled, read)
         for name in (self._name, "total"):
             self.phases[name].tokens += tokens
-            self.phases[name].steps.append((work, attention))
+            self.phases[name].steps.append((whole, cost.step(tokens, sampled, read)))
         self.book_time()
         return done
 

@@ -18,7 +18,8 @@ from .library import checked_control, control
 
 _create = control("graphs_create", ctypes.c_void_p)
 _destroy = control("graphs_destroy", None, ctypes.c_void_p)
-_begin = control("graphs_begin", ctypes.c_size_t, ctypes.c_void_p)
+_begin = control("graphs_begin", ctypes.c_size_t, ctypes.c_void_p, ctypes.c_bool)
+_drop_last = control("graphs_drop_last", None, ctypes.c_void_p)
 _end = control("graphs_end", None)
 _replay = checked_control("graphs_replay", ctypes.c_void_p, ctypes.c_size_t)
 
@@ -74,7 +75,7 @@ class CpuGraphSet(GraphSet):
         steps: list[Callable[[], None]] = []
 
         def resume(*host_calls: Callable[[], None]) -> None:
-            steps.extend([*host_calls, partial(_replay, self._handle, _begin(self._handle))])
+            steps.extend([*host_calls, partial(_replay, self._handle, _begin(self._handle, False))])
 
         try:
             _recording.insert = resume
@@ -83,6 +84,22 @@ class CpuGraphSet(GraphSet):
         finally:
             _recording.insert = None
             _end()
+
+    def run_deferred(self, function: Callable[[], Any]) -> Any:
+        """Runs all of `function`'s Python first, and then its ops. It may not use `on_host`.
+
+        Each op would empty the caches, after which Python is several times slower.
+        """
+        index = _begin(self._handle, True)
+        try:
+            try:
+                output = function()
+            finally:
+                _end()
+            _replay(self._handle, index)
+            return output
+        finally:
+            _drop_last(self._handle)
 
 
 _captured: "weakref.WeakSet[Any]" = weakref.WeakSet()

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
@@ -27,8 +27,6 @@ SMALL_FILES = [
     "chat_template.jinja",
     WEIGHTS_INDEX,
 ]
-
-Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class _Index(BaseModel):
@@ -68,7 +66,7 @@ class Checkpoint:
             raise ValueError(f"{self.folder / file} does not hold a JSON object")
         return content
 
-    def read(self, file: str, schema: type[Schema]) -> Schema:
+    def read[Schema: BaseModel](self, file: str, schema: type[Schema]) -> Schema:
         with one_line_errors(self.folder / file):
             return schema.model_validate(self.read_json(file))
 

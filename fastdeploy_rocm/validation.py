@@ -6,7 +6,7 @@ import os
 import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -82,9 +82,6 @@ def one_line_errors(source: object = None) -> Iterator[None]:
         raise FieldError(where or getattr(inner, "field", ""), message) from None
 
 
-_Settings = TypeVar("_Settings", bound="Settings")
-
-
 class Settings(BaseModel):
     """What users type. A field's docstring is its help text."""
 
@@ -99,6 +96,6 @@ class Settings(BaseModel):
         # Checked on a copy: pydantic's validate_assignment assigns before it cross-checks fields.
         super().__setattr__(name, getattr(self.revalidated(**{name: value}), name))
 
-    def revalidated(self: _Settings, **changes: Any) -> _Settings:
+    def revalidated(self, **changes: Any) -> Self:
         """A checked copy. Lists can be changed in place, which no assignment check sees."""
         return type(self)(**dict(self) | changes)

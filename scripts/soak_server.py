@@ -92,7 +92,7 @@ async def soak(arguments: argparse.Namespace) -> None:
                 outcome = await asyncio.wait_for(
                     call, rng.uniform(0, 3) if rng.random() < 0.2 else None
                 )
-            except asyncio.TimeoutError:
+            except TimeoutError:
                 outcome = "abandoned"
             outcomes[outcome] += 1
             if number % (arguments.requests // 10) == 0:

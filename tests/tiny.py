@@ -6,7 +6,6 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fastdeploy_rocm import SamplingParams
 
@@ -19,6 +18,23 @@ TEMPLATE = (
 )
 
 
+def write_bpe(folder, vocab, decoder, pre_tokenizer=None, special=(), **model):
+    """A tokenizer.json without merges, in the form in which checkpoints have it."""
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = [
+        {"id": index, "content": text, "special": True, **flags}
+        for index, text in enumerate(special, len(vocab))
+    ]
+    content = dict.fromkeys(["truncation", "padding", "normalizer", "post_processor"]) | {
+        "version": "1.0",
+        "added_tokens": added,
+        "pre_tokenizer": pre_tokenizer,
+        "decoder": decoder,
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], **model},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+
+
 def write_byte_tokenizer(folder):
     """Token i is byte i, so any character outside ASCII spans several tokens."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -26,11 +42,8 @@ def write_byte_tokenizer(folder):
     vocab = {chr(byte): byte for byte in printable} | {
         chr(256 + i): b for i, b in enumerate(others)
     }
-    tokenizer = Tokenizer(models.BPE(vocab, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|end|>", "<|role|>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    write_bpe(folder, vocab, step, step, ["<|end|>", "<|role|>"])
     config = {"eos_token": "<|end|>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 

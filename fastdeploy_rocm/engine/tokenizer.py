@@ -33,12 +33,13 @@ class _TokenizerJson:
     def __init__(self, checkpoint: Checkpoint) -> None:
         path = checkpoint.folder / "tokenizer.json"
         try:
-            self._backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+            self._json = path.read_text("utf-8-sig")
+            parts = tokenizers.Tokenizer.from_str(self._json)
+            parts.truncation = parts.padding = None
+            self._backend = parts.compile()
         except Exception as error:  # the library raises nothing more specific
             raise ValueError(f"{path} is not a usable tokenizer: {error}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        added = self._backend.get_added_tokens_decoder()
+        added = self._backend.added_tokens
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         self.token_to_id = self._backend.token_to_id
         self.decode = self._backend.decode
@@ -48,11 +49,10 @@ class _TokenizerJson:
         return max(self._backend.get_vocab().values(), default=-1) + 1
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # The batch form skips the offsets, and lets other threads run.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def for_grammars(self, size: int, end_id: int) -> str:
-        return self._backend.to_str()
+        return self._json
 
 
 class Tokenizer:

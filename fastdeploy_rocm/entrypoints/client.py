@@ -109,7 +109,7 @@ class Client:
         except (msgspec.DecodeError, UnicodeError, IndexError):
             raise ConnectionError(f"{url} lists no model") from None
 
-    async def stream(self, url: str, body: bytes) -> AsyncGenerator[Chunk, None]:
+    async def stream(self, url: str, body: bytes) -> AsyncGenerator[Chunk]:
         """The chunks of one answer, each as soon as it arrives."""
         finished, rest = False, b""
         async with self._request(url, body) as response:

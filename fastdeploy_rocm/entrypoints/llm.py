@@ -24,7 +24,7 @@ from .arguments import Conversation, Params, Prompt, list_conversations, list_pa
 from .frontend import ChatPrompt, chat_prompt, choose_template, render
 from .openai.parsers import detect_reasoning_format
 
-Stream = Generator[RequestOutput, None, None]
+Stream = Generator[RequestOutput]
 
 
 class LLM:

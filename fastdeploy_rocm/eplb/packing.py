@@ -4,6 +4,8 @@ Items are experts and bins are ranks, or items are groups and bins are nodes. Ev
 of its own, and all rows advance together.
 """
 
+from typing import Any
+
 import numpy as np
 
 from .placement import Array, repeats, tally
@@ -132,7 +134,7 @@ class Packing:
             gained = self._put(rows, targets, free[rows, targets, left], items)
             loads[rows, targets] += np.where(left > 0, gained, np.inf)
 
-    def _displace(self, row: Array, item: Array, room: Array) -> Array:
+    def _displace(self, row: Any, item: Any, room: Array) -> Any:
         """For an item that every bin with room holds: puts it into a full bin, and returns what it
         pushed out. The roomiest bin lacks that item, as it must lack one of any full bin's."""
         held, has = self.held[row], self._has[row]

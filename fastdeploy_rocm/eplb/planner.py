@@ -150,7 +150,7 @@ def _count_copies(weight: Array, held: Array, sparing: bool) -> Array:
     """[rows, E]: starting from `held`, gives spare slots to the experts with the busiest copies."""
     rows, ranks, places = held.shape
     each = np.arange(rows)
-    counts = np.maximum(tally(held.reshape(rows, -1), weight.shape[1]), weight > 0)
+    counts: Array = np.maximum(tally(held.reshape(rows, -1), weight.shape[1]), weight > 0)
     spare = ranks * places - counts.sum(1)
     while True:
         sizes = np.where(counts < ranks, weight / np.maximum(counts, 1), 0)

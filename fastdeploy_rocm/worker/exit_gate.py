@@ -9,12 +9,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
 
 # Exit handlers run last first, so this puts ours before those that drop graphs and devices.
 import fastdeploy_rocm.model_executor.ops  # noqa: F401
-
-T = TypeVar("T")
 
 
 class ExitGate:
@@ -23,7 +20,7 @@ class ExitGate:
         self._busy = threading.RLock()
         _gates.add(self)
 
-    def run(self, step: Callable[[], T]) -> T:
+    def run[T](self, step: Callable[[], T]) -> T:
         """Once the process is exiting, ends any thread but the main one, silently."""
         with self._busy:
             if _exiting.is_set() and threading.current_thread() is not threading.main_thread():

@@ -7,14 +7,11 @@ import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 SOURCES = Path(__file__).resolve().parents[2] / "custom_ops"
 COMMON_FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-Wall", f"-I{SOURCES}"]
 
 Command = Sequence[str | Path]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def compiler() -> list[str]:
@@ -32,7 +29,9 @@ def run(command: Command) -> str:
     return done.stdout
 
 
-def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def in_parallel[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item]
+) -> list[Result]:
     # The cap is for memory: a unit that includes Paddle's headers takes most of a gigabyte.
     with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
         return list(pool.map(function, items))

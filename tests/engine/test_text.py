@@ -5,9 +5,7 @@ from itertools import pairwise
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import EOS
-from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models
+from tiny import EOS, write_bpe
 
 from fastdeploy_rocm import SamplingParams
 from fastdeploy_rocm.checkpoint import Checkpoint
@@ -80,16 +78,14 @@ def test_end_tokens(recite):
 
 def test_sentencepiece_spaces_and_byte_fallback(tmp_path):
     pieces = ["▁Hello", "▁big", "▁", "<0xE4>", "<0xB8>", "<0xAD>", "!"]
-    backend = Backend(
-        models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True)
-    )
     steps = [
-        decoders.Replace("▁", " "),
-        decoders.ByteFallback(),
-        decoders.Fuse(),
-        decoders.Strip(" ", 1, 0),
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
     ]
-    backend.decoder = decoders.Sequence(steps)
-    backend.save(str(tmp_path / "tokenizer.json"))
+    pieces += sorted({f"<0x{byte:02X}>" for byte in range(256)} - set(pieces))
+    vocab = {piece: i for i, piece in enumerate(pieces)}
+    write_bpe(tmp_path, vocab, {"type": "Sequence", "decoders": steps}, byte_fallback=True)
     text = Detokenizer(Tokenizer(Checkpoint.open(str(tmp_path))), last_prompt_id=0)
     assert "".join(map(text.add, [1, 2, 2, 3, 4, 5, 3, 4, 5, 1, 6])) == " big  中中 big!"

@@ -81,6 +81,13 @@ def test_the_presets_load(path):
     assert settings("--config", path)[0].model
 
 
+def test_the_key_of_a_vllm_deployment_is_used_unless_there_is_another(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "a,b")
+    for own, keys in (("", ["a,b"]), ("c,d", ["c", "d"])):
+        monkeypatch.setenv("FD_API_KEY", own)
+        assert [key.get_secret_value() for key in settings("m")[1].api_key] == keys
+
+
 def test_s10_the_key_guards_every_route_but_health(tiny):
     port = free_port()
     with started(

@@ -6,7 +6,7 @@ T counts a rank's tokens, H is the hidden size and K a token's picks. N ranks ho
 must make the same calls in the same order, also with no tokens.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import paddle
@@ -23,7 +23,7 @@ from .exact import Planes, Route, on_device
 from .low_latency import Delivery, Hook, LowLatency
 from .mailbox import plane_offsets
 
-Rows: TypeAlias = Tensor | tuple[Tensor, Tensor]
+type Rows = Tensor | tuple[Tensor, Tensor]
 """bf16 values, or e4m3 values and their scales."""
 
 DONE = EventOverlap()

@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import ByteSize, Field
 
@@ -17,7 +17,6 @@ from .flags import add_engine_flags, add_flags, given
 from .terminal import notify, show
 
 _PEER_SETTINGS = [*peer_flags.NO_JOB, *peer_flags.MISSING]
-_Config = TypeVar("_Config", bound=ReplyConfig)
 
 
 class _DryRun(Settings):
@@ -55,7 +54,9 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
             parser.add_argument(*flags, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **kind)
 
 
-def _settings(arguments: argparse.Namespace, own: type[_Config]) -> tuple[EngineConfig, _Config]:
+def _settings[Config: ReplyConfig](
+    arguments: argparse.Namespace, own: type[Config]
+) -> tuple[EngineConfig, Config]:
     # One file serves both commands.
     known = [*EngineConfig.model_fields, *ServerConfig.model_fields, *_PEER_SETTINGS]
     flags = {name: value for name, value in vars(arguments).items() if name in known}
@@ -70,6 +71,8 @@ def _settings(arguments: argparse.Namespace, own: type[_Config]) -> tuple[Engine
         raise ValueError("a model is required: a Hugging Face Hub name, or a folder")
     if "api_key" not in values and (keys := os.environ.get("FD_API_KEY")):
         values["api_key"] = keys.split(",")
+    elif "api_key" not in values and (key := os.environ.get("VLLM_API_KEY")):
+        values["api_key"] = [key]  # or a deployment that comes from vLLM would be open
 
     def of(kind: Any) -> Any:
         return kind(**{name: value for name, value in values.items() if name in kind.model_fields})

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from fastdeploy_rocm.checkpoint import Checkpoint
 from fastdeploy_rocm.config import EngineConfig
@@ -15,8 +15,6 @@ from .protocol import Object
 from .replies import Reply
 from .service import Service
 from .settings import ReplyConfig
-
-_Result = TypeVar("_Result")
 
 
 class Backend:
@@ -42,10 +40,10 @@ class Backend:
     def is_healthy(self) -> bool:
         return self._service is not None and self.engine.is_healthy
 
-    async def run(self, once_loaded: Callable[[str], Awaitable[_Result]]) -> _Result:
+    async def run[T](self, once_loaded: Callable[[str], Awaitable[T]]) -> T:
         """Calls `once_loaded(device)`. Raises ValueError, with the cause, if the engine ends."""
 
-        async def work() -> _Result:
+        async def work() -> T:
             ready = await self.engine.ready()
             self._service = await asyncio.to_thread(
                 Service, self.config, self._options, self._files, ready
@@ -69,7 +67,9 @@ class Backend:
             return await collect(reply, generation)
 
 
-async def off_loop_if(is_bulky: bool, work: Callable[..., _Result], *arguments: Any) -> _Result:
+async def off_loop_if[Result](
+    is_bulky: bool, work: Callable[..., Result], *arguments: Any
+) -> Result:
     """Long work goes to a thread, so that streams and health checks go on meanwhile."""
     return await asyncio.to_thread(work, *arguments) if is_bulky else work(*arguments)
 

@@ -55,7 +55,7 @@ async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
 
     try:
         return await asyncio.wait_for(read(), BODY_SECONDS)
-    except asyncio.TimeoutError:
+    except TimeoutError:
         raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
 
 
@@ -115,7 +115,7 @@ class Exchange(Response):
             if patience >= 0:
                 try:
                     await asyncio.wait_for(generation.started.wait(), patience)
-                except asyncio.TimeoutError:
+                except TimeoutError:
                     raise ApiError(
                         429, f"the request waited max_waiting_time of {patience:g} seconds"
                     ) from None

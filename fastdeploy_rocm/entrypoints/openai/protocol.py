@@ -3,7 +3,7 @@
 import codecs
 import re
 from itertools import takewhile
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -204,10 +204,7 @@ def _too_deep() -> FieldError:
     return FieldError("", f"the body is nested more than {MAX_NESTING} levels deep")
 
 
-_Body = TypeVar("_Body", bound=Body)
-
-
-def validate(kind: type[_Body], value: Any) -> _Body:
+def validate[T: Body](kind: type[T], value: Any) -> T:
     if not isinstance(value, dict):
         raise FieldError("", "the body must be a JSON object")
     values = _without_nulls(value)

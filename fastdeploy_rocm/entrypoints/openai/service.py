@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 from fastdeploy_rocm.config import EngineConfig
 from fastdeploy_rocm.engine.admission import Admission, ModelFiles
@@ -35,7 +35,6 @@ _GUIDED = {
     "structural_tag": "structural_tag",
 }
 _SHARED_FIELDS = (Body.model_fields.keys() & SamplingParams.model_fields.keys()) - {"seed"}
-_Format = TypeVar("_Format")
 _Constraint = tuple[str, GuidedDecodingParams]  # with the field that asked for it
 
 
@@ -96,7 +95,9 @@ def _as_dict(message: Message) -> dict[str, Any]:
     return plain
 
 
-def _pick(name: str, formats: Mapping[str, _Format], detected: _Format | None) -> _Format | None:
+def _pick[Format](
+    name: str, formats: Mapping[str, Format], detected: Format | None
+) -> Format | None:
     return detected if name == "auto" else formats.get(name)
 
 

@@ -54,7 +54,7 @@ class ServerConfig(ReplyConfig):
     """Another port on the same address, for /metrics and /health alone."""
 
     api_key: list[SecretStr] = Field(default_factory=list)
-    """A key that requests must bear; may be repeated. Default: FD_API_KEY, split at commas."""
+    """A key that requests must bear; may be repeated. Default: FD_API_KEY, or VLLM_API_KEY."""
 
     max_concurrency: Integer = Field(default=512, ge=1)
     """With this many completions running or queued, further requests get 429."""

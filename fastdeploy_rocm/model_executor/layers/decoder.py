@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 from paddle import Tensor, nn
 
@@ -18,7 +17,7 @@ from .norm import AddRMSNorm
 from .vocabulary import Vocabulary
 
 AnyAttention = Attention | LatentAttention
-Delta: TypeAlias = Tensor | Callable[[], Tensor] | None
+type Delta = Tensor | Callable[[], Tensor] | None
 """An FFN's output, or the call that fetches it from other ranks."""
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from tqdm import tqdm
@@ -32,7 +32,6 @@ Load = Callable[[list[StoredPart]], None]
 View = Callable[
     [Mapping[str, StoredTensor], Mapping[str, tuple[int, ...]]], dict[str, StoredTensor]
 ]
-_Shared = TypeVar("_Shared")
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class LoadPlan:
         finally:
             self._is_own = self.groups.has_attention
 
-    def shared(self, kind: type[_Shared], *arguments: Any) -> _Shared:
+    def shared[T](self, kind: type[T], *arguments: Any) -> T:
         """The one object of that class that the model's layers use."""
         if kind not in self._shared:
             self._shared[kind] = kind(*arguments)

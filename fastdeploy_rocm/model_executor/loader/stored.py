@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (gives NumPy, and so safetensors, a bfloat16)
 import numpy as np
@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 CHUNK_ELEMENTS = 1 << 22
-
-Stored = TypeVar("Stored", bound="StoredPart")
 
 
 @dataclass(frozen=True)
@@ -113,7 +111,7 @@ def list_tensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def spans(
+def spans[Stored: StoredPart](
     tensors: Sequence[Stored], multiple: int = 1
 ) -> Iterator[tuple[int, list[tuple[Stored, int, int]]]]:
     """Cuts the tensors, joined on their first axis, at offsets that divide by `multiple`.

@@ -7,12 +7,10 @@ reads as if it had the whole reply, never goes back, and cannot tell how the tex
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from fastdeploy_rocm.engine.text_stream import start_of_partial
 
-_T = TypeVar("_T")
-Read = Generator[None, None, _T]
+type Read[T] = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 _SPACE = re.compile(r"\s*")

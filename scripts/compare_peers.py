@@ -42,6 +42,24 @@ def own_phase(llm: LLM, case: str) -> Phase:
     return time_round(llm, text_prompts(llm.tokenizer, sequences, prompt), params)[phase]
 
 
+def draw(rates: dict[str, list[float]], limits: list[float], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams |= {"svg.fonttype": "none", "font.size": 10}
+    figure, panels = plt.subplots(
+        1, len(CASES), figsize=(9, 1.9), sharey=True, layout="constrained"
+    )
+    colours = ["#c8372d", *["#9aa3ad"] * (len(rates) - 1)]
+    for index, (panel, case, limit) in enumerate(zip(panels, CASES, limits, strict=True)):
+        bars = panel.barh(list(rates), [row[index] for row in rates.values()], color=colours)
+        panel.bar_label(bars, fmt="%.0f", label_type="center", color="white")
+        panel.axvline(limit, color="black", linestyle="--", linewidth=1)
+        panel.set(title=f"{case}, tokens/s", xticks=[limit], xticklabels=[f"limit {limit:.0f}"])
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.savefig(path, metadata={"Date": None})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -53,6 +71,7 @@ def main() -> None:
         "--peer", type=Peer.parse, action="append", required=True, metavar="NAME=FOLDER"
     )
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="Needs matplotlib.")
     arguments = parser.parse_args()
 
     llm = LLM(
@@ -89,6 +108,9 @@ def main() -> None:
     print(machine)
     for name, cells in rows.items():
         print(f"{name:18}" + "".join(f"{cell:>11}" for cell in cells))
+    if arguments.chart:
+        theirs = {name: [peer[case] for case in CASES] for name, peer in rates.items()}
+        draw({"fastdeploy_rocm": own, **theirs}, limits, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -11,11 +11,9 @@ from pathlib import Path
 from textwrap import dedent
 from unittest import mock
 
-import numpy as np
 import pytest
 from tiny import edit_json, edit_tensors
 
-from fastdeploy_rocm import LLM
 from fastdeploy_rocm.entrypoints.openai import peer_flags
 from fastdeploy_rocm.model_executor.models import FAMILIES
 
@@ -146,11 +144,7 @@ def as_qwen2(llama):
 def test_python_blocks_run(page, tiny, llama_copy, request):
     """A page's blocks are one script."""
     model = as_qwen2(llama_copy) if page.name == "extending.md" else tiny["tiny_glm4_moe"]
-    # What the pages that show only a call leave to the reader.
-    names = {
-        "parallelism.md": {"LLM": LLM, "MODEL": model},
-        "eplb.md": {"weight": np.arange(512).reshape(2, 256)},
-    }.get(page.name, {})
+    names = {}
     with mock.patch.dict(FAMILIES):
         for number, code in enumerate(blocks(page.read_text(), "python"), 1):
             code = re.sub(r'(LLM\(\s*(?:model=)?)"[^"]+"', rf'\1"{model}"', code)

@@ -28,6 +28,23 @@ def test_the_instruction_sets_are_those_of_the_cpu():
         ops.set_isa("mmx")
 
 
+def test_deferred_ops_run_after_all_their_python_and_report_their_errors():
+    table, ids = ops.pack_weight(bf16(normal(rng, 10, 16))), np.array([1, 2], np.int32)
+    shared, graphs = ops.share_array(ids), ops.cpu().graph_set()
+
+    def forward(later):
+        rows = ops.embedding(shared, table)
+        ids[:] = later
+        return rows
+
+    deferred = array(graphs.run_deferred(lambda: forward([7, 3])))
+    assert_array_equal(deferred, array(ops.embedding(shared, table)))
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        graphs.run_deferred(lambda: forward([7, 10]))
+    ids[:] = 7, 3
+    assert_array_equal(array(forward([0, 0])), deferred)
+
+
 def test_a_graph_reads_its_inputs_again_and_spares_other_tensors():
     table = ops.pack_weight(bf16(normal(rng, 10, 16)))
     ids = np.array([1, 2], np.int32)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import constants as hub_settings
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm as hub_tqdm
@@ -15,6 +16,9 @@ from fastdeploy_rocm.validation import one_line_errors
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 SENTENCEPIECE_MODELS = ("tokenizer.model", "spm.model", "ernie_token_100k.model")
+# A timeout that is set to mean "never" would overflow the HTTP library's poll.
+hub_settings.HF_HUB_ETAG_TIMEOUT = min(hub_settings.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
+
 # These come first, so that a model which cannot run is refused before its weights are downloaded.
 SMALL_FILES = [
     "config.json",

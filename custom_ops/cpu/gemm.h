@@ -112,39 +112,31 @@ struct Chunk {
   int64_t stride, k, pairs;
 };
 
-// `tiles` tiles, one below the other. Each moves `prefetch` on by its share.
+// One row of tiles, which moves `prefetch` on by its share.
 template <int Rows>
-FD_TIGHT_REGISTERS void multiply_tiles(const Activation* const* rows, int tiles, const Chunk& chunk,
+FD_TIGHT_REGISTERS void multiply_tiles(const Activation* const* rows, const Chunk& chunk,
                                        float* sums, Prefetch& prefetch) {
   constexpr int kPanels = tile_panels(Rows);
-  for (; tiles > 0; --tiles, rows += Rows, sums += Rows * kBlock) {
-    for (int first = 0; first < kStreams; first += kPanels) {
-      Tile<Rows, kPanels> tile;
-      tile.start(sums + first * kPanel, chunk.k == 0);
-      Streams lines = Streams(chunk.lines, chunk.stride).from(first);
-      Prefetch own{prefetch.next.from(first), prefetch.step};
-      const Activation* x[Rows];
-      FD_UNROLL
-      for (int r = 0; r < Rows; ++r) x[r] = rows[r] + chunk.k + 2 * chunk.pairs;
-      // Counting up to zero saves a register, and there is none to spare.
-      for (int64_t pair = -chunk.pairs; pair < 0; ++pair, lines.move(kLine * sizeof(Bf16))) {
-        own.request<Rows, kPanels>();
-        tile.add_line(x, pair, [&](int p, int at) __attribute__((always_inline)) {
-          return load_as<Words>(lines[p] + at);
-        });
-      }
-      tile.store_to(sums + first * kPanel, kBlock);
-    }
-    prefetch.next.move(prefetch.step * chunk.pairs);
+  for (int first = 0; first < kStreams; first += kPanels) {
+    const Bf16* panels[kPanels];
+    FD_UNROLL
+    for (int p = 0; p < kPanels; ++p) panels[p] = chunk.lines + (first + p) * chunk.stride;
+    Tile<Rows, kPanels> tile;
+    tile.start(sums + first * kPanel, chunk.k == 0);
+    Prefetch own{prefetch.next.from(first), prefetch.step};
+    tile.multiply(rows, chunk.k, panels, chunk.pairs,
+                  [&](int64_t) __attribute__((always_inline)) { own.request<Rows, kPanels>(); });
+    tile.store_to(sums + first * kPanel, kBlock);
   }
+  prefetch.next.move(prefetch.step * chunk.pairs);
 }
 
 // Adds the rows times a chunk to `sums` [count, kBlock], which start from zero at k = 0.
 inline void multiply_chunk(const Activation* const* rows, int count, const Chunk& chunk,
                            float* sums, Prefetch& prefetch) {
-  RowTiles<>(count).each_height([&](int first, int height, int tiles) {
+  RowTiles<>(count).each([&](int first, int height) {
     with_rows(height, [&](auto constant) {
-      multiply_tiles<constant()>(rows + first, tiles, chunk, sums + first * kBlock, prefetch);
+      multiply_tiles<constant()>(rows + first, chunk, sums + first * kBlock, prefetch);
     });
   });
 }

@@ -40,13 +40,6 @@ struct RowTiles {
         height(tiles > 1 ? count / tiles : count),
         higher(count - height * tiles) {}
 
-  // Calls body(first row, rows of a tile, tiles) for the higher tiles, and for the others.
-  template <class Body>
-  FD_INLINE void each_height(const Body& body) const {
-    if (higher > 0) body(0, height + 1, higher);
-    if (tiles > 0) body(higher * (height + 1), height, tiles - higher);
-  }
-
   // Calls body(first row, rows) for each tile.
   template <class Body>
   FD_INLINE void each(const Body& body) const {
@@ -55,8 +48,8 @@ struct RowTiles {
   }
 };
 
-// The same place in panels that lie `stride` elements apart. It hides its values from the compiler,
-// which would give each panel a register of its own, and spill.
+// The same place in panels that lie `stride` elements apart. For wide tiles it hides its value from
+// the compiler, which would give each panel a register of its own, and spill.
 class Streams {
  public:
   Streams(const Bf16* first, int64_t stride)
@@ -76,7 +69,7 @@ class Streams {
 
   FD_INLINE void move(int64_t bytes) {
     at_ += bytes;
-    asm("" : "+r"(at_));
+    if (kLanes == 16) asm("" : "+r"(at_));
   }
 
  private:

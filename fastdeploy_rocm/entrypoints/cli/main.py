@@ -1,5 +1,6 @@
 """Runs a command, and turns its failure into one line and an exit status."""
 
+import gc
 import os
 import signal
 import sys
@@ -10,6 +11,8 @@ from .terminal import report
 def main() -> int:
     # The default action ends the process at once, inside a kernel or a download too.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Imports make many objects and no garbage, and would be searched again and again.
+    gc.set_threshold(50_000)
     # Imported only now, so that the same holds while they load.
     from .flags import with_dashes
     from .parser import build_parser

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
 
-from .stored import Source, StoredTensor
+from .stored import StoredTensor
 
 Shape = tuple[int, ...]
 
@@ -36,7 +36,7 @@ def from_either_layout(
             is_embedding = name == "lm_head.weight" and tensor.shape == whole != whole[::-1]
             views = _split(tensor, whole, members, sizes, transposed and not is_embedding)
         else:
-            views = [replace(tensor, name=_prefixed(name), source=Source(name))]
+            views = [replace(tensor, name=_prefixed(name))]
         for view in views:
             if seen.setdefault(view.name, view) is not view:
                 raise ValueError(f"the checkpoint holds tensor '{view.name}' again in '{name}'")
@@ -77,7 +77,10 @@ def _split(
         )
     return [
         replace(
-            tensor, name=name, shape=(size, whole[1]), source=Source(tensor.name, first, transposed)
+            tensor,
+            name=name,
+            shape=(size, whole[1]),
+            source=replace(tensor.source, first_row=first, transposed=transposed),
         )
         for name, size, first in zip(names, sizes, accumulate([0, *sizes]), strict=False)
     ]

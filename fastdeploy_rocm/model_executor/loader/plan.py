@@ -19,9 +19,8 @@ from fastdeploy_rocm.model_executor.ops.coding import BF16, COMPACT, Coding, For
 from . import dummy
 from .fp8 import Fp8Tensors
 from .quantization import Quantization, Role
-from .stored import Part, StoredPart, StoredTensor, chunks, list_tensors
+from .stored import FLOAT_TYPES, Part, StoredPart, StoredTensor, chunks, list_tensors
 
-FLOAT_TYPES = ("BF16", "F16", "F32")
 # Each holds a slice of a tensor, and more would only wait for the disk.
 MAX_THREADS = 8
 # Columns, below which a compact weight's headers would add over 1% to its size.

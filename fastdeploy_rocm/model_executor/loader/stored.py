@@ -1,24 +1,29 @@
 """Tensors in safetensors files, read a slice at a time so that loading needs little memory."""
 
+import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (gives NumPy, and so safetensors, a bfloat16)
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 CHUNK_ELEMENTS = 1 << 22
+FLOAT_TYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
+E4M3 = "F8_E4M3"
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where a tensor lies in its file, if not under its own name and the right way round."""
+    """Where a tensor lies. It may be some rows of an entry in the file, or of its transpose."""
 
-    name: str
+    file: Path
+    offset: int
+    shape: tuple[int, ...]
     first_row: int = 0
     transposed: bool = False
 
@@ -26,10 +31,19 @@ class Source:
 @dataclass(frozen=True)
 class StoredTensor:
     name: str
-    file: Path
     shape: tuple[int, ...]
     dtype: str
-    source: Source | None = None
+    source: Source
+
+    def mapped(self) -> NDArray[Any]:
+        """Its values, or FP8 codes. The pages that are read count as our memory while this lives.
+
+        safetensors would copy them while it holds the GIL, and cannot give NumPy the codes.
+        """
+        at, kind = self.source, np.uint8 if self.dtype == E4M3 else FLOAT_TYPES[self.dtype]
+        # Ops take only writable arrays, although they write nothing.
+        entry = np.asarray(np.memmap(at.file, kind, "c", at.offset, at.shape))
+        return (entry.T if at.transposed else entry)[at.first_row : at.first_row + self.shape[0]]
 
 
 @dataclass(frozen=True)
@@ -74,40 +88,40 @@ class StoredPart:
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """A range of its rows."""
-        part, source = self.part, self.tensor.source or Source(self.part.name)
+        part, values = self.part, self.tensor.mapped()
+        if part.matrix is not None:
+            values = values[part.matrix]
+        if part.columns is not None:
+            values = values[..., part.columns.start : part.columns.stop]
         rows = part.stored_rows(start, stop)
-        first, end = int(rows.min()), int(rows.max()) + 1
-        index: list[int | slice] = [] if part.matrix is None else [part.matrix]
-        index.append(slice(source.first_row + first, source.first_row + end))
-        if part.columns is not None and len(part.columns) < part.stored_shape[-1]:
-            index.append(slice(part.columns.start, part.columns.stop))
-        # Opened each time, because pages of a mapping that stays open count as our memory.
-        with safe_open(self.tensor.file, "numpy") as file:
-            stored = file.get_slice(source.name)
-            if source.transposed:
-                outputs, inputs = [*index, slice(None)][:2]
-                values = np.ascontiguousarray(stored[inputs, outputs].T)
-            else:
-                values = stored[tuple(index)]
-        return values if np.array_equal(rows, np.arange(first, end)) else values[rows - first]
+        is_run = np.array_equal(rows, np.arange(rows[0], rows[0] + len(rows)))
+        return values[rows[0] : rows[-1] + 1] if is_run else values[rows]
+
+
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """A file's entries, and the offset of their data."""
+    with safe_open(path, "numpy"), path.open("rb") as file:  # the first checks it
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+    header.pop("__metadata__", None)
+    return header, 8 + size
 
 
 def list_tensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for path in files:
         try:
-            with safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118  (not a dict)
-                    if name in tensors:
-                        raise ValueError(f"tensor '{name}' is in {tensors[name].file} and {path}")
-                    entry = file.get_slice(name)
-                    tensors[name] = StoredTensor(
-                        name, path, tuple(entry.get_shape()), entry.get_dtype()
-                    )
+            header, start = _header(path)
         except SafetensorError as error:
             raise ValueError(f"{path} is damaged or incomplete: {error}") from None
         except OSError as error:
             raise ValueError(f"{path} cannot be read: {error}") from None
+        for name, entry in header.items():
+            if name in tensors:
+                raise ValueError(f"tensor '{name}' is in {tensors[name].source.file} and {path}")
+            shape = tuple(entry["shape"])
+            source = Source(path, start + entry["data_offsets"][0], shape)
+            tensors[name] = StoredTensor(name, shape, entry["dtype"], source)
     return tensors
 
 

@@ -17,7 +17,7 @@ def share_array(array: NDArray[Any]) -> paddle.Tensor:
 
 def bf16_tensor(array: NDArray[Any]) -> paddle.Tensor:
     """The values of an array of any float type, rounded to the nearest bfloat16."""
-    rounded = np.require(array, ml_dtypes.bfloat16, ["C_CONTIGUOUS", "WRITEABLE"])
+    rounded = np.require(array, ml_dtypes.bfloat16, ["ALIGNED", "C_CONTIGUOUS", "WRITEABLE"])
     return share_array(rounded.view(np.int16)).view("bfloat16")
 
 
@@ -33,5 +33,5 @@ def to_array(tensor: paddle.Tensor) -> NDArray[Any]:
 
 def upload(tensor: paddle.Tensor, rows: NDArray[Any], first_row: int = 0) -> None:
     """Overwrites rows of a tensor on any device with those of an array of the same dtype."""
-    rows = np.require(rows, requirements=["C_CONTIGUOUS", "WRITEABLE"])
+    rows = np.require(rows, requirements=["ALIGNED", "C_CONTIGUOUS", "WRITEABLE"])
     run_op("fd_upload", tensor, share_array(rows), first_row * rows[0].nbytes, rows.nbytes)

@@ -87,6 +87,7 @@ int check_kernels(const Device& device, bool with_large) {
     check("coded linear", coded_linear, format, 3, 7, 5, 0);
     check("coded linear", coded_linear, format, 18, 21, 301, 32);
     check("coded linear", coded_linear, format, 66, 70, 616, 96);
+    check("coded linear", coded_linear, format, 258, 130, 72, 0);
     check("coded experts", coded_experts, format, 30, 3, 264, 51);
   }
 

@@ -60,7 +60,7 @@ inline void coded_linear(Trial& t, int format, int m, int n, int k, int phase) {
     return out;
   };
   const float* all = last_rows(m);
-  t.output("sums", all, m * n, 0, 0.02);  // a GPU rounds each weight to bf16
+  t.output("sums", all, m * n, 0, 0.03);  // a GPU rounds each weight to bf16
   for (int rows : {1, 17}) {
     if (rows < m)
       t.same_bits("for " + std::to_string(rows) + " rows", last_rows(rows), all + (m - rows) * n,

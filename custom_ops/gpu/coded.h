@@ -17,63 +17,87 @@ class CodedPlace {
   using Codes = Run<uint32_t, kWords>;  // of a tile
   using Span = Run<Codes, kSpanTiles>;
 
+  struct Loaded {
+    Codes codes;
+    Scale scale;
+  };
+
   CodedPlace() = default;
 
-  // Rows past the last repeat it.
-  FD_DEVICE CodedPlace(const Weights& weights, int matrix, int panel, Place place) {
-    const int row = least(panel * kPanel + place.row, weights.rows - 1);
-    codes_ = reinterpret_cast<const Vector*>(weights.panel_of(matrix, row)) +
-             packed_index({row % kPanel, place.group});
-    to_scale_ =
-        row % kPanel * sizeof(Scale) - packed_index({row % kPanel, place.group}) * sizeof(Vector);
+  // Panels past the last repeat it.
+  FD_DEVICE CodedPlace(const Weights& weights, int matrix, int panel, Place place)
+      : panel_(reinterpret_cast<const char*>(
+            weights.panel_of(matrix, least(panel * kPanel, weights.rows - kPanel)))),
+        to_codes_(packed_index(place) * sizeof(Vector)),
+        to_scale_(place.row * sizeof(Scale)) {}
+
+  // In a loop, keeps the compiler from turning them into a 64-bit address for each lane and load.
+  FD_DEVICE void keep_offsets() {
+    if (kWave == 64) wait_for(to_codes_), wait_for(to_scale_);
   }
 
-  FD_DEVICE const Vector* span(int tile) const { return codes_ + tile / kSpanTiles * kTileVectors; }
+  FD_DEVICE const Vector* span(int tile) const { return at<Vector>(span_start(tile), to_codes_); }
 
   FD_DEVICE Codes codes(int tile) const {
-    return reinterpret_cast<const Codes*>(span(tile))[tile % kSpanTiles];
+    return *at<Codes>(span_start(tile) + static_cast<uint32_t>(tile) % kSpanTiles * sizeof(Codes),
+                      to_codes_);
   }
 
   FD_DEVICE Scale scale(const Weights& weights, int tile) const {
-    const int group = weights.coding.group_of(tile * kTileDepth);
-    const int offset =
-        weights.scales + group * kPanel * static_cast<int>(sizeof(Scale)) + to_scale_;
-    return *reinterpret_cast<const Scale*>(reinterpret_cast<const char*>(codes_) + offset);
+    const int group = kFormat == Format::kInt4 ? tile : weights.coding.group_of(tile * kTileDepth);
+    return *at<Scale>(weights.scales + group * kPanel * sizeof(Scale), to_scale_);
   }
 
+  // A mask makes two codes at once into fp16 values, which need no conversion to be multiplied.
   static FD_DEVICE Floats<kGroup> values(Codes codes, Scale scale) {
     constexpr int kCodes = word_codes(kFormat);
     Floats<kGroup> values;
     FD_UNROLL
     for (int i = 0; i < kGroup; ++i) {
       const uint32_t word = codes.at[i / kCodes];
+      const int half = code_shift(kFormat, i % kCodes) / 16,
+                shift = code_shift(kFormat, i % kCodes) % 16;
       if constexpr (kFormat == Format::kFp8) {
-        values.at[i] = code_value(kFormat, word, i % kCodes) * scale;
+        // 2^-8 times the codes' values, subnormals included.
+        const uint32_t high = word << (8 - shift);
+        const uint32_t pair = (high & 0x80008000) | (high >> 1 & 0x3f803f80);
+        values.at[i] = fmaf(half_at(pair, half), 256 * scale, 0.0f);
       } else {
-        values.at[i] = fmaf(code_at(kFormat, word, i % kCodes), to_float(scale),
-                            -code_offset(kFormat) * to_float(scale));
+        // A code becomes the units of a number from `base` on.
+        const int low = shift % 8, base = 1024 >> low;
+        const uint32_t mask = ((1 << code_bits(kFormat)) - 1) << low, base_bits = (25 - low) << 10;
+        const uint32_t pair =
+            mask_and_set(word >> (shift - low), mask * 0x10001, base_bits * 0x10001);
+        values.at[i] = fmaf(half_at(pair, half), to_float(scale),
+                            -(base + code_offset(kFormat)) * to_float(scale));
       }
     }
     return values;
   }
 
-  // Ties round away from zero: to even would cost more than the rest, before gfx950.
   static FD_DEVICE Vector decode(Codes codes, Scale scale) {
-    const auto bits = bits_as<Run<uint32_t, kGroup>>(values(codes, scale));
-    Vector vector;
-    FD_UNROLL
-    for (int i = 0; i < 4; ++i)
-      vector.words[i] = high_halves(bits.at[2 * i] + 0x8000, bits.at[2 * i + 1] + 0x8000);
-    return vector;
+    return bits_as<Vector>(round_operands(values(codes, scale)));
   }
 
  private:
-  const Vector* codes_;
-  int to_scale_;
+  static FD_DEVICE uint32_t span_start(uint32_t tile) {
+    return tile / kSpanTiles * kTileVectors * sizeof(Vector);
+  }
+
+  // The first offset is the whole wave's, so that only scalar registers change from tile to tile.
+  template <class T>
+  FD_DEVICE const T* at(uint32_t common, uint32_t own) const {
+    return reinterpret_cast<const T*>(panel_ + common + own);
+  }
+
+  const char* panel_;
+  int to_codes_, to_scale_;
 };
 
 // What kernels take as their format. scripts/fd_check knows these names.
-struct Uncoded {};
+struct Uncoded {
+  struct Loaded {};
+};
 struct CodedInt8 : CodedPlace<Format::kInt8> {
   using CodedPlace::CodedPlace;
 };
@@ -94,39 +118,6 @@ void with_format(Format format, const Body& body) {
   : format == Format::kFp8  ? body(CodedFp8{})
                             : body(Uncoded{});
 }
-
-// A thread's copies of tiles to LDS, as in Copies. They wait in registers as codes.
-template <class Coded, int kCount>
-struct CodedCopies {
-  Coded places[kCount];
-  typename Coded::Codes codes[kCount];
-  typename Coded::Scale scales[kCount];
-  Vector* to;
-  int tile;
-
-  // The copies of the next tile, kTiledThreads vectors apart.
-  FD_DEVICE void start(const Weights& weights, Vector* first) {
-    FD_UNROLL
-    for (int i = 0; i < kCount; ++i)
-      codes[i] = places[i].codes(tile), scales[i] = places[i].scale(weights, tile);
-    to = first, ++tile;
-    if (kTiledStages > 2) write();  // as there are registers for one batch alone
-  }
-
-  FD_DEVICE void finish() const {
-    if (kTiledStages == 2) write();
-  }
-
-  FD_DEVICE void write() const {
-    FD_UNROLL
-    for (int i = 0; i < kCount; ++i) to[i * kTiledThreads] = Coded::decode(codes[i], scales[i]);
-  }
-};
-
-template <int kCount>
-struct CodedCopies<Uncoded, kCount> {
-  FD_DEVICE void finish() const {}
-};
 
 // Rearranges the panels that the CPU packed. A thread moves one vector, and the scales of its
 // tiles.

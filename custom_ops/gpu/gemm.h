@@ -41,7 +41,11 @@ constexpr int kWavesPerMatrix = 2048, kMaxSegments = 32;
 
 inline void split_k(Product& p) {
   const int tiles = ceil_div(p.k, kTileDepth);
-  const int wanted = least(kMaxSegments, most(1, kWavesPerMatrix / p.panels));
+  int wanted = least(kMaxSegments, most(1, kWavesPerMatrix / p.panels));
+  // A wave takes two panels of codes, and others must load while it decodes. The added segments
+  // stay long enough for the tiled GEMM, and few enough to meet in LDS.
+  if (p.weights.coding.coded())
+    wanted = most(wanted, least(least(8, tiles / 32), 4 * kWavesPerMatrix / p.panels));
   p.segment_tiles = round_up(ceil_div(tiles, wanted), kSkinnyTiles);
   p.segments = ceil_div(tiles, p.segment_tiles);
 }
@@ -80,9 +84,16 @@ void launch_skinny(Product& p, const Queue& queue) {
 
 template <int kRowTiles, class Coded>
 void launch_tiled(Product& p, const Queue& queue) {
-  if (TiledGemm<kRowTiles, Coded>{p}.blocks() < queue.compute_units) spread_segments(p, queue);
-  const TiledGemm<kRowTiles, Coded> kernel{p};
-  launch(kernel, kernel.blocks(), kTiledThreads, queue);
+  // Wider workgroups read a quarter less from the L2 cache, but only many of them fill the GPU
+  // evenly.
+  if constexpr (kRowTiles == 8) {
+    const TiledGemm<kRowTiles, 2 * kTiledPanels, Coded> wide{p};
+    if (p.panels > kTiledPanels && wide.blocks() >= 3 * queue.compute_units)
+      return launch(wide, wide.blocks(), 2 * kTiledThreads, queue);
+  }
+  using Kernel = TiledGemm<kRowTiles, kTiledPanels, Coded>;
+  if (Kernel{p}.blocks() < queue.compute_units) spread_segments(p, queue);
+  launch(Kernel{p}, Kernel{p}.blocks(), kTiledThreads, queue);
 }
 
 // `height` is from band_height, and is that of p.bands if there are any.

@@ -10,6 +10,7 @@ constexpr int kWave = 32;
 #else
 constexpr int kWave = 64;
 #endif
+constexpr bool kIsRadeon = kWave == 32;
 
 // Consecutive workgroups go to the dies in turn, and each die has an L2 cache of its own.
 #if defined(__gfx942__) || defined(__gfx950__)
@@ -20,7 +21,14 @@ constexpr int kDies = 1;
 
 constexpr int kVectors = kTileVectors / kWave, kLaneRows = 1, kLaneColumns = 256 / kWave;
 constexpr int kRowLanes = kWave - 16;  // the bits in which the lanes of one row of sums differ
-constexpr int kTiledThreads = 256, kTiledStages = 2;  // the same on every architecture
+constexpr int kTiledThreads = 256;     // the same on every architecture
+
+// Whether round_pair is one instruction.
+#ifdef __gfx950__
+constexpr bool kRoundsPairs = true;
+#else
+constexpr bool kRoundsPairs = false;
+#endif
 
 struct Fragment {
   Vector at[kVectors];
@@ -47,7 +55,9 @@ constexpr int packed_index(Place place) { return place.group * 16 + place.row; }
 constexpr Place packed_place(int index) { return {index % 16, index / 16}; }
 
 // The same in LDS, where neither writes along a row nor reads down a group share a bank.
-constexpr int shared_index(Place place) { return place.group * 16 + (place.row ^ 2 * place.group); }
+constexpr int shared_index(Place place) {
+  return place.group * 16 + (place.row ^ 2 * place.group ^ place.row / 8 * 4);
+}
 
 // The instruction's rows are our columns: that gives a lane consecutive outputs of one token.
 FD_DEVICE void multiply(Sums& sums, const Fragment& left, const Fragment& right) {
@@ -96,28 +106,26 @@ FD_DEVICE void multiply(Sums& sums, const Fragment& left, const Fragment& right)
   sums = __builtin_bit_cast(Sums, c);
 }
 
-// A thread's copies from memory to LDS, which overlap arithmetic. Here they wait in registers.
-template <int kCount>
-class Copies {
+// A copy of a vector from memory to LDS, which overlaps arithmetic. Here it waits in registers.
+constexpr bool kCopiesDirectly = false;
+
+class Copy {
  public:
-  // Copies zeros unless `exists`.
-  FD_DEVICE void start(int i, Vector* to, const Vector* from, bool exists) {
-    to_[i] = to, held_[i] = Words{};
-    if (exists) held_[i] = __builtin_bit_cast(Words, *from);
+  FD_DEVICE void start(Vector*, const Bf16* from) {
+    held_ = __builtin_bit_cast(Words, *reinterpret_cast<const Vector*>(from));
   }
 
-  FD_DEVICE void end_batch() { keep_order(); }
+  static FD_DEVICE void end_batch() { keep_order(); }
 
-  // Completes all batches but the last kTiledStages - 2.
-  FD_DEVICE void finish() {
-    FD_UNROLL
-    for (int i = 0; i < kCount; ++i) *to_[i] = __builtin_bit_cast(Vector, held_[i]);
-  }
+  // A copy is complete after both of these. The second leaves the last kLeft batches in flight.
+  FD_DEVICE void finish(Vector* to) const { *to = __builtin_bit_cast(Vector, held_); }
+
+  template <int kLeft>
+  static FD_DEVICE void await_batches() {}
 
  private:
   using Words = uint32_t __attribute__((vector_size(16)));
-  Words held_[kCount];
-  Vector* to_[kCount];
+  Words held_;
 };
 
 }  // namespace fd::gpu

@@ -81,6 +81,19 @@ FD_DEVICE Run<uint32_t, kCount / 2> round_pairs(const Floats<kCount>& values) {
   return pairs;
 }
 
+// For the operands of hot loops. Where no instruction rounds, ties go away from zero: to even would
+// cost three times as much.
+template <int kCount>
+FD_DEVICE Run<uint32_t, kCount / 2> round_operands(const Floats<kCount>& values) {
+  if (kRoundsPairs) return round_pairs(values);
+  const auto bits = bits_as<Run<uint32_t, kCount>>(values);
+  Run<uint32_t, kCount / 2> pairs;
+  FD_UNROLL
+  for (int i = 0; i < kCount / 2; ++i)
+    pairs.at[i] = high_halves(bits.at[2 * i] + 0x8000, bits.at[2 * i + 1] + 0x8000);
+  return pairs;
+}
+
 template <bool kWhole = false, int kCount>
 FD_DEVICE void store(float* to, const Floats<kCount>& values, int64_t count) {
   store_run<kWhole>(to, values, count);

@@ -132,6 +132,8 @@ struct SkinnyGemm : Product {
       typename Coded::Span spans[kTiles / kSpan][kLoads];
       typename Coded::Scale scales[kTiles][kLoads];
       FD_UNROLL
+      for (Coded& place : right) place.keep_offsets();
+      FD_UNROLL
       for (int t = 0; t < kTiles; ++t) {
         FD_UNROLL
         for (int n = 0; n < kLoads; ++n) {

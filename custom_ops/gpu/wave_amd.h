@@ -85,6 +85,18 @@ FD_DEVICE uint32_t round_pair(float low, float high) {
 #endif
 }
 
+// One of a word's two fp16 values. A multiply-add takes it as it is.
+FD_DEVICE float half_at(uint32_t word, int i) {
+  using Halves = _Float16 __attribute__((vector_size(4)));
+  return __builtin_bit_cast(Halves, word)[i];
+}
+
+// In one instruction, which the compiler does not use if it sees two constants.
+FD_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t set) {
+  asm("" : "+v"(set));
+  return (word & mask) | set;
+}
+
 // For memory that is read once, and should not push the activations out of the caches.
 FD_DEVICE Vector load_once(const Vector* at) {
   return __builtin_bit_cast(Vector,
@@ -95,7 +107,10 @@ FD_DEVICE Vector load_once(const Vector* at) {
 FD_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
 // Waits here for a value that is being loaded.
-FD_DEVICE void wait_for(int& value) { asm volatile("" : "+v"(value)); }
+template <class Word>
+FD_DEVICE void wait_for(Word& value) {
+  asm volatile("" : "+v"(value));
+}
 
 template <class K>
 __global__ __launch_bounds__(K::kThreads)

@@ -14,7 +14,8 @@ namespace fd::gpu {
 
 constexpr int kWave = 32, kDies = 1;
 constexpr int kVectors = 2, kLaneRows = 2, kLaneColumns = 4, kRowLanes = 3;
-constexpr int kTiledThreads = 128, kTiledStages = 3;
+constexpr int kTiledThreads = 128;
+constexpr bool kIsRadeon = false, kRoundsPairs = true, kCopiesDirectly = true;
 
 FD_DEVICE int thread_index() { return threadIdx.x; }
 FD_DEVICE int block_threads() { return blockDim.x; }
@@ -62,6 +63,17 @@ FD_DEVICE uint32_t round_pair(float low, float high) {
   return pair;
 }
 
+FD_DEVICE float half_at(uint32_t word, int i) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(word >> 16 * i)));
+  return value;
+}
+
+FD_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(set));
+  return word;
+}
+
 FD_DEVICE uint32_t low_halves(uint32_t a, uint32_t b) { return __byte_perm(a, b, 0x5410); }
 FD_DEVICE uint32_t high_halves(uint32_t a, uint32_t b) { return __byte_perm(a, b, 0x7632); }
 
@@ -78,7 +90,8 @@ FD_DEVICE void keep_order() {
   while (gridDim.z != 1) __nanosleep(0);
 }
 
-FD_DEVICE void wait_for(int&) {}
+FD_DEVICE void wait_for(int& value) { asm volatile("" : "+r"(value)); }
+FD_DEVICE void wait_for(float&) {}
 
 struct Fragment {
   Vector at[kVectors];
@@ -95,7 +108,7 @@ constexpr Place right_place(int lane, int v) {
 constexpr int first_column(int lane) { return lane % 4 * kLaneColumns; }
 constexpr int packed_index(Place place) { return place.row * 4 + place.group; }
 constexpr Place packed_place(int index) { return {index / 4, index % 4}; }
-constexpr int shared_index(Place place) { return packed_index(place); }
+constexpr int shared_index(Place place) { return place.group * 16 + (place.row ^ 2 * place.group); }
 
 FD_DEVICE void multiply(Sums& sums, const Fragment& left, const Fragment& right) {
   // The instruction wants these words in another order. Multiplying by a 1 that the assembler
@@ -117,20 +130,20 @@ FD_DEVICE void multiply(Sums& sums, const Fragment& left, const Fragment& right)
   }
 }
 
-template <int kCount>
-class Copies {
- public:
-  FD_DEVICE void start(int, Vector* to, const Vector* from, bool exists) {
-    if (!exists) return void(*to = Vector{});
+struct Copy {
+  FD_DEVICE void start(Vector* to, const Bf16* from) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(
                      static_cast<uint32_t>(__cvta_generic_to_shared(to))),
                  "l"(from));
   }
 
-  FD_DEVICE void end_batch() { asm volatile("cp.async.commit_group;"); }
+  static FD_DEVICE void end_batch() { asm volatile("cp.async.commit_group;"); }
 
-  FD_DEVICE void finish() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kTiledStages - 2) : "memory");
+  FD_DEVICE void finish(Vector*) const {}
+
+  template <int kLeft>
+  static FD_DEVICE void await_batches() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kLeft) : "memory");
   }
 };
 

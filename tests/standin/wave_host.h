@@ -27,11 +27,21 @@ inline int block_index() { return fibers::current.block; }
 inline int grid_blocks() { return fibers::current.blocks; }
 inline void barrier() { fibers::barrier(); }
 inline void keep_order() {}
-inline void wait_for(int&) {}
+template <class Word>
+void wait_for(Word&) {}
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline uint32_t low_halves(uint32_t a, uint32_t b) { return (a & 0xffff) | b << 16; }
 inline uint32_t high_halves(uint32_t a, uint32_t b) { return a >> 16 | (b & 0xffff0000); }
+inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t set) {
+  return (word & mask) | set;
+}
 inline Vector load_once(const Vector* at) { return *at; }
+
+// Of finite values.
+inline float half_at(uint32_t word, int i) {
+  const uint32_t half = word >> 16 * i;
+  return __builtin_bit_cast(float, (half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
+}
 
 inline uint32_t load_acquire(const uint32_t* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
 inline void store_release(uint32_t* at, uint32_t value) {

@@ -1,135 +1,69 @@
 // Causal attention over the paged cache, for prefill and decode alike.
-//
-// The context is cut at multiples of kPartition, and partitions merge in order. When there are too
-// few queries to fill the GPU, waves take a partition each and a second kernel merges them. The
-// host does not know the contexts' lengths, so it provides a number of parts: should a context
-// have more partitions than that, its first part is the merge of the earliest ones. Every way
-// gives the same bits.
 #pragma once
 
-#include "attention_unit.h"
+#include <type_traits>
+
+#include "attention_plan.h"
+#include "attention_team.h"
 
 namespace fd::gpu {
 
 // For each compute unit. The waves make several rounds, since contexts differ in length.
-constexpr int64_t kPartialBytes = 512 << 10, kSplitWaves = 32;
+constexpr int64_t kSplitWaves = 32;
 
-struct AttentionPlan : AttentionArgs {
-  int width;                  // of a row's values, in whole pieces
-  int parts = 1, spread = 1;  // the second is the number of waves that share a unit's parts
-  // If parts > 1: [rows][parts][part_size()], and the number that each row uses.
-  float* partials = nullptr;
-  int* used = nullptr;
-
-  // The values, then the maximum and the total.
-  constexpr int part_size() const { return width + 4; }
-  constexpr int sharing() const {
-    return static_cast<int>(heads) / static_cast<int>(cache.kv_heads);
-  }
-
-  // A sequence's first unit of `height` rows. This leaves gaps, and needs no pass over the
-  // sequences.
-  constexpr int first_unit(int sequence, int first_token, int height) const {
-    return first_token * sharing() / height + sequence;
-  }
-
-  constexpr int units(int height = kTileRows) const {
-    return first_unit(sequences, tokens, height);
-  }
-
-  // Shares a unit's parts among up to `most_spread` workers, if the memory for them allows.
-  void split(int64_t most_spread, const Queue& queue) {
-    const int64_t rows = tokens * heads, part_bytes = rows * part_size() * sizeof(float);
-    const int64_t most_parts = least(ceil_div(table_size * block_size, kPartition),
-                                     kPartialBytes * queue.compute_units / part_bytes);
-    if (least(most_parts, most_spread) <= 1) return;
-    parts = most_parts, spread = least(most_parts, most_spread);
-    partials = scratch<float>(parts * rows * part_size(), queue);
-    used = scratch<int>(rows, queue);
-  }
-
-  // A unit's first row, and the end of its sequence's.
-  struct UnitRows {
-    int sequence, first, end;
-  };
-
-  FD_DEVICE UnitRows rows_of(int unit, int height) const {
-    int low = 0;
-    for (int high = sequences; high - low > 1;) {
-      const int middle = (low + high) / 2;
-      (first_unit(middle, query_starts[middle], height) <= unit ? low : high) = middle;
-    }
-    const int begin = query_starts[low];
-    return {low, begin * sharing() + (unit - first_unit(low, begin, height)) * height,
-            least<int>(query_starts[low + 1], tokens) * sharing()};
-  }
-
-  FD_DEVICE float* partial(int64_t row, int part) const {
-    return partials + (row * parts + part) * part_size();
-  }
-
-  FD_DEVICE void write(int64_t row, int dim, Floats<4> values, float total) const {
-    const float scale = total == 0 ? 0 : 1 / total;  // a sequence without blocks gives zeros
-    FD_UNROLL
-    for (float& value : values.at) value *= scale;
-    store(out + row * cache.head_dim + dim, values, cache.head_dim - dim);
-  }
-
-  template <int kPieces>
-  FD_DEVICE void finish(const Attended<kPieces>& merged, int i, int row, int first_dim, int part,
-                        int count) const {
-    const int column = first_column(lane_index());
-    FD_UNROLL
-    for (int n = 0; n < kPieces * kLaneColumns; ++n) {
-      const int p = n / kLaneColumns, c = n % kLaneColumns,
-                dim = first_dim + p * kPiece + 4 * (column + c);
-      Floats<4> values;
-      FD_UNROLL
-      for (int e = 0; e < 4; ++e) values.at[e] = merged.values[p][e].at[i][c];
-      if (partials) {
-        *reinterpret_cast<Floats<4>*>(partial(row, part) + dim) = values;
-      } else {
-        write(row, dim, values, merged.total[i]);
-      }
-    }
-    if (!partials || first_dim + column > 0) return;
-    *reinterpret_cast<Floats<2>*>(partial(row, part) + width) = {merged.top[i], merged.total[i]};
-    if (part == 0) used[row] = count;
-  }
-};
-
-// A workgroup's waves have neighbouring queries, which meet the same keys in the L1 cache.
+// A workgroup's waves have neighbouring queries of one sequence. They stage its keys as a team, or
+// else meet them in the L1 cache.
 template <int kDims, int kWaves>
 struct Attention : AttentionPlan {
-  static constexpr int kThreads = kWaves * kWave, kPieces = AttentionUnit<kDims>::kPieces;
+  static constexpr int kThreads = kWaves * kWave, kHeight = kWaves * kTileRows;
+  using Unit = AttentionUnit<kDims>;
+  using Team = AttentionTeam<kDims, kThreads>;
+  static constexpr int kPieces = Unit::kPieces;
+  // On Radeon a barrier waits for all loads, so a team could keep none in flight.
+  static constexpr bool kIsTeam = kWaves > 1 && kPieces* kPiece == kDims && !kIsRadeon;
   // The earlier partitions wait in LDS where a wave's lanes are too few to hold them.
   static constexpr bool kMergesInShared = kWave == 32 && kDims > 64;
 
-  struct Shared {
+  struct Shared : std::conditional_t<kIsTeam, typename Team::Stage, NoShared> {
     Attended<kPieces> merged[kMergesInShared ? kThreads : 1];
   };
+
+  // The keys that any row of the workgroup sees.
+  FD_DEVICE int team_context(const Unit& unit, const UnitRows& rows) const {
+    int context = 0;
+    FD_UNROLL
+    for (int row = 0; row < kHeight; row += kWave) {
+      const int token = least(rows.first + row + lane_index(), rows.end - 1) / sharing();
+      context = most(context, unit.length_of(token));
+    }
+    return same_in_wave(reduce_lanes(context, Max()));
+  }
 
   FD_DEVICE void operator()(Shared& shared) const {
     const int kv_heads = cache.kv_heads, rest = block_index() / kv_heads;
     // Late queries have the most keys, and go first.
-    const int index = units() - 1 - (rest / spread * kWaves + wave_index());
-    if (index < 0) return;
-    const UnitRows rows = rows_of(index, kTileRows);
-    if (rows.first < 0 || rows.first >= rows.end) return;
+    const UnitRows rows = rows_of(units(kHeight) - 1 - rest / spread, kHeight);
+    const int first_row = rows.first + wave_index() * kTileRows;
+    if (rows.first < 0 || (kIsTeam ? rows.first : first_row) >= rows.end) return;
 
-    const AttentionUnit<kDims> unit(*this, rows.sequence, rows.first, rows.end,
-                                    block_index() % kv_heads);
-    const int partitions = (unit.context + kPartition - 1) / kPartition;
+    const Unit unit(*this, rows.sequence, first_row, rows.end, block_index() % kv_heads);
+    const int context = kIsTeam ? team_context(unit, rows) : unit.context;
+    const int partitions = (context + kPartition - 1) / kPartition;
     const int extra = most(0, partitions - parts), count = most(1, partitions - extra);
     FD_ROLLED
     for (int part = rest % spread; part < count; part += spread) {
+      const int first = part == 0 ? 0 : extra + part, end = least(partitions, extra + part + 1);
       FD_ROLLED
       for (int first_dim = 0; first_dim < cache.head_dim; first_dim += kPieces * kPiece) {
         Attended<kPieces> own, &merged = kMergesInShared ? shared.merged[thread_index()] : own;
         merged = Attended<kPieces>::nothing();
-        FD_ROLLED
-        for (int p = part == 0 ? 0 : extra + part; p < least(partitions, extra + part + 1); ++p)
-          merged.merge(unit.attend(p, first_dim));
+        if constexpr (kIsTeam) {
+          const Team team(unit, first_row < rows.end ? unit.context : 0, shared);
+          team.attend(first * kPartition, least(context, end * kPartition), merged);
+        } else {
+          FD_ROLLED
+          for (int p = first; p < end; ++p) merged.merge(unit.attend(p, first_dim));
+        }
         FD_UNROLL
         for (int i = 0; i < kLaneRows; ++i) {
           if (unit.output_rows[i] >= 0)
@@ -140,56 +74,13 @@ struct Attention : AttentionPlan {
   }
 };
 
-// A thread takes four dimensions of a row.
-struct MergeParts : AttentionPlan {
-  static constexpr int kThreads = 64;
-  using Shared = NoShared;
-
-  constexpr int threads_per_row() const { return width / 4; }
-
-  FD_DEVICE void operator()(Shared&) const {
-    const int thread = grid_thread(), row = thread / threads_per_row(),
-              dim = thread % threads_per_row() * 4;
-    if (row >= tokens * heads) return;
-    const int count = least(used[row], parts);
-    float top = kNoScore, total = 0;
-    Floats<4> values{};
-    FD_UNROLL_BY(8)
-    for (int part = 0; part < count; ++part) {
-      const auto later = *reinterpret_cast<const Floats<4>*>(partial(row, part) + dim);
-      const auto softmax = *reinterpret_cast<const Floats<2>*>(partial(row, part) + width);
-      const Rescale rescale(top, softmax.at[0]);
-      top = rescale.top;
-      total = rescale(total, softmax.at[1]);
-      FD_UNROLL
-      for (int e = 0; e < 4; ++e) values.at[e] = rescale(values.at[e], later.at[e]);
-    }
-    write(row, dim, values, total);
-  }
-};
-
-inline void merge_parts(const AttentionPlan& plan, const Queue& queue) {
-  const MergeParts merge{plan};
-  if (plan.partials) launch_each(merge, plan.tokens * plan.heads * merge.threads_per_row(), queue);
-}
-
-// Throws if there are queries that no kernel could serve.
-inline bool has_queries(const AttentionArgs& a) {
-  require_indexable(a.cache);
-  const int64_t rows = a.tokens * a.heads;
-  if (rows == 0) return false;
-  if (rows > 1 << 30 || a.sequences == 0 || a.cache.groups == 0 || a.block_size > 1 << 30)
-    throw std::invalid_argument("attention: the queries do not fit the sequences or the cache");
-  return true;
-}
-
 template <int kDims>
 void launch_attention(const AttentionPlan& plan, const Queue& queue) {
   constexpr int kWaves = 4;
   const int64_t per_unit = plan.spread * plan.cache.kv_heads;
   if (plan.tokens * plan.sharing() <= 2 * kTileRows * plan.sequences)
     return launch(Attention<kDims, 1>{plan}, plan.units() * per_unit, queue.wave, queue);
-  launch(Attention<kDims, kWaves>{plan}, ceil_div(plan.units(), kWaves) * per_unit,
+  launch(Attention<kDims, kWaves>{plan}, plan.units(kWaves * kTileRows) * per_unit,
          kWaves * queue.wave, queue);
 }
 

@@ -67,7 +67,8 @@ struct Attended {
 class BlockTable {
  public:
   struct Slot {
-    uint32_t block, offset;
+    int block;
+    uint32_t offset;
   };
 
   FD_DEVICE BlockTable(const AttentionArgs& args, int sequence) : a_(args) {
@@ -83,7 +84,7 @@ class BlockTable {
   // Keys past the context repeat its last, which unlike theirs is written.
   FD_DEVICE Slot find(int key, int context) const {
     const uint32_t position = least(key, context - 1), size = a_.block_size;
-    return {static_cast<uint32_t>(ids_[position / size]), position % size};
+    return {ids_[position / size], position % size};
   }
 
   // Apart from find, so that the wait for the table can come later.
@@ -137,7 +138,7 @@ FD_DEVICE Fragment soften(const Sums (&scores)[2], int begin, const int (&length
     for (int n = 0; n < kOwn; ++n) totals[i] += own[n] = fast_exp2(own[n] - top);
     rescale(i, factor);
   }
-  return bits_as<Fragment>(round_pairs(weights));
+  return bits_as<Fragment>(round_operands(weights));
 }
 
 using FourValues = Run<uint32_t, 2>;

@@ -17,6 +17,11 @@ class AttentionUnit {
   int context = 0;             // the keys that any of the rows sees
   int output_rows[kLaneRows];  // token * heads + head, or -1 past the sequence's end
 
+  // A tile of 16 keys.
+  struct Keys {
+    Fragment at[kDims / kTileDepth];
+  };
+
   FD_DEVICE AttentionUnit(const AttentionArgs& args, int sequence, int first_row, int end_row,
                           int kv_head)
       : a_(args), table_(args, sequence), kv_head_(kv_head) {
@@ -41,42 +46,22 @@ class AttentionUnit {
       }
       if (v < kLaneRows) {
         output_rows[v] = row == first_row + place.row ? output : -1;
-        lengths_[v] = table_.length(a_.positions[token]);
+        lengths_[v] = length_of(token);
         context = most(context, lengths_[v]);
       }
     }
     context = same_in_wave(reduce_lanes(context, Max()));
   }
 
-  FD_DEVICE Attended<kPieces> attend(int partition, int first_dim) const {
-    auto state = Attended<kPieces>::nothing();
-    const int end = least(context, (partition + 1) * kPartition);
-    BlockTable::Slot next = find_slot(partition * kPartition);
-    FD_ROLLED
-    for (int begin = partition * kPartition; begin < end; begin += kTileDepth) {
-      const uint32_t rows = key_row(a_.cache, table_.index(next), kv_head_);
-      next = find_slot(begin + kTileDepth);  // a step ahead, so that nothing waits for the table
-      Sums scores[2] = {score(rows, 0), score(rows, 1)};
-      const Fragment weights = soften(scores, begin, lengths_, a_.scale, state.top, state.total,
-                                      [&](int i, float factor) { state.rescale(i, factor); });
-      // The keys of each group that the lane holds.
-      uint32_t own[kVectors / kLaneRows][kGroup];
-      FD_UNROLL
-      for (int n = 0; n < kVectors / kLaneRows * kGroup; ++n)
-        own[n / kGroup][n % kGroup] =
-            shuffle(rows, right_place(lane_index(), n / kGroup).group * kGroup + n % kGroup);
-      FD_UNROLL
-      for (int p = 0; p < kPieces; ++p) add_values(weights, own, first_dim, p, state.values[p]);
-    }
-    FD_UNROLL
-    for (float& total : state.total) total = reduce_lanes<kRowLanes>(total, Add());
-    return state;
+  FD_DEVICE int length_of(int token) const { return table_.length(a_.positions[token]); }
+
+  // Each lane looks up one of the 32 keys from `begin` on.
+  FD_DEVICE BlockTable::Slot find(int begin, int end) const {
+    return table_.find(begin + lane_index() % kTileDepth, end);
   }
 
- private:
-  // That of key begin + lane.
-  FD_DEVICE BlockTable::Slot find_slot(int begin) const {
-    return table_.find(begin + lane_index() % kTileDepth, context);
+  FD_DEVICE uint32_t row_at(BlockTable::Slot slot) const {
+    return key_row(a_.cache, table_.index(slot), kv_head_);
   }
 
   template <class Wide>
@@ -84,33 +69,113 @@ class AttentionUnit {
     return *reinterpret_cast<const Wide*>(a_.cache.data + dim + uint64_t{row} * kDims + further);
   }
 
-  FD_DEVICE Sums score(uint32_t rows, int tile) const {
-    Fragment keys[kDims / kTileDepth];
+  FD_DEVICE Sums score(const Keys& keys) const {
+    Sums sums{};
+    FD_UNROLL
+    for (int t = 0; t < kDims / kTileDepth; ++t) multiply(sums, queries_[t], keys.at[t]);
+    return sums;
+  }
+
+  // The weights of the 32 keys from `begin` on. It brings `state` to their maximum.
+  FD_DEVICE Fragment weigh(const Sums (&scores)[2], int begin, Attended<kPieces>& state) const {
+    return soften(scores, begin, lengths_, a_.scale, state.top, state.total,
+                  [&](int i, float factor) { state.rescale(i, factor); });
+  }
+
+  FD_DEVICE Attended<kPieces> attend(int partition, int first_dim) const {
+    auto state = Attended<kPieces>::nothing();
+    const int end = least(context, (partition + 1) * kPartition);
+    // The table is read ahead of the keys, so that nothing waits for it.
+    int begin = partition * kPartition;
+    const BlockTable::Slot first = find(begin, end);
+    BlockTable::Slot next = find(begin + kTileDepth, end);
+    uint32_t rows = row_at(first);
+    Keys keys[2];
+    const auto start_keys = [&](uint32_t from) {
+      keys[0] = load_keys(from, 0);
+      if (kHoldsKeys) keys[1] = load_keys(from, 1);
+      keep_order();
+    };
+    Values values[kPieces];
+    const auto start_values = [&] {
+      const ValueRows own = value_rows(rows);
+      FD_UNROLL
+      for (int p = 0; p < kPieces; ++p) values[p] = load_values(own, first_dim, p);
+      keep_order();
+    };
+    if (kOverlaps) start_keys(rows);
+    wait_for(next.block);  // or the compiler moves the table's loads to where they are used
+    FD_ROLLED
+    for (; begin < end; begin += kTileDepth) {
+      const uint32_t next_rows = row_at(next);
+      next = find(begin + 2 * kTileDepth, end);
+      kOverlaps ? start_values() : start_keys(rows);
+      const Sums scores[2] = {score(keys[0]), score(kHoldsKeys ? keys[1] : load_keys(rows, 1))};
+      kOverlaps ? start_keys(next_rows) : start_values();
+      const Fragment weights = weigh(scores, begin, state);
+      FD_UNROLL
+      for (int p = 0; p < kPieces; ++p) add_values(weights, values[p], state.values[p]);
+      rows = next_rows;
+    }
+    FD_UNROLL
+    for (float& total : state.total) total = reduce_lanes<kRowLanes>(total, Add());
+    return state;
+  }
+
+ private:
+  // Whether the registers hold all 32 keys, and whether they hold the values too. Then each is in
+  // flight while the other is multiplied.
+  static constexpr bool kHoldsKeys = kDims <= 4 * kWave, kOverlaps = kDims <= 128 && kWave == 64;
+
+  // Those of the keys of each group that the lane holds.
+  struct ValueRows {
+    uint32_t at[kVectors / kLaneRows][kGroup];
+  };
+
+  struct Values {
+    FourValues at[kVectors][kGroup];
+  };
+
+  FD_DEVICE Keys load_keys(uint32_t rows, int tile) const {
+    Keys keys;
     FD_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const Place place = right_place(lane_index(), v);
       const uint32_t row = shuffle(rows, score_key(tile, place.row));
       FD_UNROLL
       for (int t = 0; t < kDims / kTileDepth; ++t)
-        keys[t].at[v] = read<Vector>(row, place.group * kGroup, t * kTileDepth);
+        keys.at[t].at[v] = read<Vector>(row, place.group * kGroup, t * kTileDepth);
     }
-    Sums sums{};
-    FD_UNROLL
-    for (int t = 0; t < kDims / kTileDepth; ++t) multiply(sums, queries_[t], keys[t]);
-    return sums;
+    return keys;
   }
 
-  FD_DEVICE void add_values(const Fragment& weights, const uint32_t (*rows)[kGroup], int first_dim,
-                            int piece, Sums (&values)[4]) const {
+  static FD_DEVICE ValueRows value_rows(uint32_t rows) {
+    ValueRows own;
+    FD_UNROLL
+    for (int n = 0; n < kVectors / kLaneRows * kGroup; ++n)
+      own.at[n / kGroup][n % kGroup] =
+          shuffle(rows, right_place(lane_index(), n / kGroup).group * kGroup + n % kGroup);
+    return own;
+  }
+
+  FD_DEVICE Values load_values(const ValueRows& rows, int first_dim, int piece) const {
+    Values values;
+    FD_UNROLL
+    for (int n = 0; n < kVectors * kGroup; ++n) {
+      const int v = n / kGroup, key = n % kGroup;
+      values.at[v][key] = read<FourValues>(rows.at[v / kLaneRows][key],
+                                           first_dim + 4 * right_place(lane_index(), v).row,
+                                           kPanel * kDims + piece * kPiece);
+    }
+    return values;
+  }
+
+  static FD_DEVICE void add_values(const Fragment& weights, const Values& loaded,
+                                   Sums (&values)[4]) {
     Fragment columns[4];
     FD_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Place place = right_place(lane_index(), v);
-      transpose_values(v, columns, [&](int key) {
-        return read<FourValues>(rows[v / kLaneRows][key], first_dim + 4 * place.row,
-                                kPanel * kDims + piece * kPiece);
-      });
-    }
+    for (int v = 0; v < kVectors; ++v)
+      transpose_values(v, columns, [&](int key) { return loaded.at[v][key]; });
     FD_UNROLL
     for (int e = 0; e < 4; ++e) multiply(values[e], weights, columns[e]);
   }

@@ -1,11 +1,12 @@
-// Multi-head latent attention in its absorbed form, on the partitions and parts of attention.h.
+// Multi-head latent attention in its absorbed form, on the partitions and parts of
+// attention_plan.h.
 //
 // No wave has the registers for a whole latent, so a workgroup of eight shares up to 32 queries. It
 // reads 32 rows of the cache into LDS, where they are both keys and values. For the scores a wave
 // takes 16 keys and a quarter of their columns, and for the output 64 columns of all the values.
 #pragma once
 
-#include "attention.h"
+#include "attention_plan.h"
 #include "common/latent.h"
 
 namespace fd::gpu {
@@ -30,17 +31,25 @@ struct LatentAttention : AttentionPlan {
   static constexpr int kRowThreads = kThreads / kTileDepth,
                        kCopies = kMaxLatent / kGroup / kRowThreads;
 
-  // A step's weights for a tile of queries, and their softmax so far.
-  struct Softened {
-    Fragment weights;
-    float factor[kLaneRows], top[kLaneRows], total[kLaneRows];
+  // That of a tile of queries so far.
+  struct Softmax {
+    float top[kLaneRows], total[kLaneRows];
   };
 
   struct Shared {
-    // An odd number of vectors puts neighbouring rows in different banks.
-    Vector rows[kTileDepth][(kMaxLatent + kMaxRope) / kGroup + 1];
+    Vector rows[kTileDepth][(kMaxLatent + kMaxRope) / kGroup];
     Sums scores[kTiles][kLatentWaves][kWave];
-    Softened softened[kTiles][kWave];
+    // A step's weights for each tile of queries, and their softmax.
+    Vector weights[kTiles][kVectors][kWave];
+    float factors[kTiles][kLaneRows][kWave], tops[kTiles][kLaneRows][kWave],
+        totals[kTiles][kLaneRows][kWave];
+
+    // Each row has its own order within eight vectors, such that in every layout the lanes that
+    // read keys or values together meet in no bank.
+    FD_DEVICE Vector& at(int row, int vector) {
+      const int order = (row & 1) * 4 ^ (row >> 1 & 1) ^ (row >> 2 & 1) * 3 ^ (row >> 3 & 1) * 6;
+      return rows[row][(vector & ~7) + ((vector & 7) ^ order)];
+    }
   };
 
   struct Copied {
@@ -114,7 +123,7 @@ struct LatentAttention : AttentionPlan {
     barrier();
 
     const bool has_values = wave * kPiece < cache.head_dim;
-    Softened own;
+    Softmax own;
     FD_ROLLED
     for (; begin < context; begin = after(begin)) {
       score(own_queries, shared);
@@ -133,16 +142,18 @@ struct LatentAttention : AttentionPlan {
       FD_UNROLL
       for (int t = 0; t < kTiles; ++t) {
         if (!has_values) break;
-        const Softened step = shared.softened[t][lane];
+        Fragment weights;
         FD_UNROLL
-        for (int i = 0; i < kLaneRows; ++i) state[t].rescale(i, step.factor[i]);
+        for (int v = 0; v < kVectors; ++v) weights.at[v] = shared.weights[t][v][lane];
         FD_UNROLL
-        for (int e = 0; e < 4; ++e) multiply(state[t].values[0][e], step.weights, columns[e]);
+        for (int i = 0; i < kLaneRows; ++i) state[t].rescale(i, shared.factors[t][i][lane]);
+        FD_UNROLL
+        for (int e = 0; e < 4; ++e) multiply(state[t].values[0][e], weights, columns[e]);
         if (end % kPartition != 0 && end < context) continue;
         FD_UNROLL
         for (int i = 0; i < kLaneRows; ++i) {
-          state[t].top[i] = step.top[i];
-          state[t].total[i] = reduce_lanes<kRowLanes>(step.total[i], Add());
+          state[t].top[i] = shared.tops[t][i][lane];
+          state[t].total[i] = reduce_lanes<kRowLanes>(shared.totals[t][i][lane], Add());
         }
         merged[t].merge(state[t]);
         state[t] = Attended<1>::nothing();
@@ -202,12 +213,19 @@ struct LatentAttention : AttentionPlan {
     FD_UNROLL
     for (int i = 0; i <= kCopies; ++i) {
       if (i < kCopies || first < kMaxRope / kGroup)
-        copy(shared.rows[thread_index() / kRowThreads][first + i * kRowThreads], copied.at[i]);
+        copy((&shared.at(thread_index() / kRowThreads, first))[i * kRowThreads], copied.at[i]);
     }
   }
 
+  // In waves of 32, what follows from it is computed at each step and takes no registers between.
+  FD_DEVICE static int fresh_lane() {
+    int lane = lane_index();
+    if (kWave == 32) wait_for(lane);
+    return lane;
+  }
+
   FD_DEVICE void score(const Fragment (&own_queries)[kTiles][kDepth + 1], Shared& shared) const {
-    const int lane = lane_index(), wave = wave_index();
+    const int lane = fresh_lane(), wave = wave_index();
     Fragment keys[kDepth + 1];
     FD_UNROLL
     for (int n = 0; n < (kDepth + 1) * kVectors; ++n) {
@@ -215,7 +233,7 @@ struct LatentAttention : AttentionPlan {
       const Place place = right_place(lane, n % kVectors);
       const int column = from.rotary ? kMaxLatent + from.first % kMaxRope : from.first;
       keys[n / kVectors].at[n % kVectors] =
-          shared.rows[wave % 2 * kTileRows + place.row][column / kGroup + place.group];
+          shared.at(wave % 2 * kTileRows + place.row, column / kGroup + place.group);
     }
     Sums sums[kTiles] = {};
     FD_UNROLL
@@ -228,35 +246,50 @@ struct LatentAttention : AttentionPlan {
     for (int t = 0; t < kTiles; ++t) shared.scores[t][wave][lane] = sums[t];
   }
 
-  FD_DEVICE static void read_values(const Shared& shared, Fragment (&columns)[4]) {
+  FD_DEVICE static void read_values(Shared& shared, Fragment (&columns)[4]) {
+    const int lane = fresh_lane();
     FD_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Place place = right_place(lane_index(), v);
+      const Place place = right_place(lane, v);
       transpose_values(v, columns, [&](int key) {
-        const auto* row = shared.rows[score_column_of(place.group * kGroup + key)];
-        return reinterpret_cast<const FourValues*>(row)[wave_index() * kPiece / 4 + place.row];
+        const Vector& both = shared.at(score_column_of(place.group * kGroup + key),
+                                       wave_index() * kPiece / kGroup + place.row / 2);
+        return reinterpret_cast<const FourValues*>(&both)[place.row % 2];
       });
     }
   }
 
   // Adds up the slices of this wave's tile of queries, in order, and turns them into weights.
-  FD_DEVICE void soften_tile(int begin, const int (&lengths)[kLaneRows], Softened& own,
+  FD_DEVICE void soften_tile(int begin, const int (&lengths)[kLaneRows], Softmax& own,
                              Shared& shared) const {
     const int lane = lane_index(), tile = wave_index();
     Sums scores[2] = {};
-    [[maybe_unused]] constexpr int kAtOnce = kWave == 64 ? kSlices : 1;  // as the registers allow
-    FD_UNROLL_BY(kAtOnce)
-    for (int slice = 0; slice < kSlices; ++slice) {
-      add(scores[0], shared.scores[tile][2 * slice][lane]);
-      add(scores[1], shared.scores[tile][2 * slice + 1][lane]);
+    constexpr int kAtOnce = kWave == 64 ? 2 * kSlices : 2;  // as the registers allow
+    FD_ROLLED
+    for (int first = 0; first < 2 * kSlices; first += kAtOnce) {
+      Sums parts[kAtOnce];
+      FD_UNROLL
+      for (int n = 0; n < kAtOnce; ++n) parts[n] = shared.scores[tile][first + n][lane];
+      if (kWave == 64) keep_order();
+      FD_UNROLL
+      for (int n = 0; n < kAtOnce; ++n) add(scores[n % 2], parts[n]);
     }
+    // Else a score's reads move under the test of its key, and split the others into single words.
+    FD_UNROLL
+    for (int n = 0; n < 2 * kLaneColumns; ++n)
+      wait_for(scores[n / kLaneColumns].at[0][n % kLaneColumns]);
     FD_UNROLL
     for (int i = 0; i < kLaneRows; ++i) {
       if (begin % kPartition == 0) own.top[i] = kNoScore, own.total[i] = 0;
     }
-    own.weights = soften(scores, begin, lengths, scale, own.top, own.total,
-                         [&](int i, float factor) { own.factor[i] = factor; });
-    shared.softened[tile][lane] = own;
+    const Fragment weights =
+        soften(scores, begin, lengths, scale, own.top, own.total,
+               [&](int i, float factor) { shared.factors[tile][i][lane] = factor; });
+    FD_UNROLL
+    for (int v = 0; v < kVectors; ++v) shared.weights[tile][v][lane] = weights.at[v];
+    FD_UNROLL
+    for (int i = 0; i < kLaneRows; ++i)
+      shared.tops[tile][i][lane] = own.top[i], shared.totals[tile][i][lane] = own.total[i];
   }
 
   FD_DEVICE void finish_part(const UnitRows& unit, Attended<1> (&merged)[kTiles], int part,

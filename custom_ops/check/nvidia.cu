@@ -2,8 +2,7 @@
 //   check  compares every kernel with the CPU's
 //   bare   the same on small shapes and without guard bytes, for compute-sanitizer
 //   time   prints speeds, beside cuBLAS if it loads. It may be followed by some of: linear,
-//   experts,
-//          coded, latent, attention, small
+//          experts, coded, latent, attention, small
 #include <cuda_runtime.h>
 #include <dlfcn.h>
 
@@ -69,6 +68,13 @@ class Bench : Trial {
                 operations / us / 1e6);
     std::printf("%-34s%9s%7s%6s%8s%9s%7s\n", "", "us", "GB/s", "share", "TFLOP/s", "cuBLAS",
                 "ratio");
+  }
+
+  // The limit for a weight of this size: a launch takes time to reach the bandwidth.
+  void read(int megabytes) {
+    const int64_t bytes = int64_t{megabytes} << 20;
+    report(label("read MiB", megabytes), bytes, 0,
+           time(bytes, [&](Bf16* data) { run(&Kernels::read_memory, {data, bytes, 4}); }));
   }
 
   void linear(int m, int n, int k, bool plain = false) {
@@ -287,6 +293,7 @@ void time_linear(Bench& bench) {
   const int shapes[][2] = {{2112, 7168},  {24576, 1536},  {7168, 16384}, {36864, 7168},
                            {7168, 18432}, {129280, 7168}, {6144, 4096},  {4096, 4096},
                            {28672, 4096}, {4096, 14336}};
+  for (int megabytes : {32, 48, 72, 112, 224}) bench.read(megabytes);
   for (int m : {1, 8, 16, 64, 4096}) {
     for (const auto [n, k] : shapes) {
       if (m < 4096 || n < 100000) bench.linear(m, n, k);

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -27,7 +27,7 @@ from fastdeploy_rocm.entrypoints.bench.run import prompts_for
 from fastdeploy_rocm.entrypoints.bench.timing import Round, time_round
 from fastdeploy_rocm.model_executor import ops
 from matrix_cases import MOE, SETUPS, Case, Setup
-from peers import Peer
+from peers import MAX_SEQUENCES, Peer
 
 # A case runs again while it has had fewer rounds, and less time, than this.
 ROUNDS, SECONDS = 4, 4
@@ -84,7 +84,7 @@ def cells_of(setup: Setup, peers: list[Peer], gguf: Path | None) -> Iterator[Cel
             theirs = [
                 peer.batch(gguf, ops.num_threads(), True, *sizes)
                 for peer in peers
-                if gguf and not case.sampling
+                if gguf and not case.sampling and case.sequences <= MAX_SEQUENCES
             ]
             for name in case.phases:
                 phase = max((each[name] for each in rounds), key=lambda phase: phase.rate)
@@ -135,6 +135,7 @@ def main() -> None:
     parser.add_argument(
         "--only", type=re.compile, default="", help=f"Of the setups' names, or '{INTERFACES}'."
     )
+    parser.add_argument("--cases", type=re.compile, default="", help="Of 'SETUP CASE', as printed.")
     parser.add_argument(
         "--peer", type=Peer.parse, action="append", default=[], metavar="NAME=FOLDER"
     )
@@ -144,7 +145,19 @@ def main() -> None:
     if unknown := files.keys() - {setup.name for setup in SETUPS}:
         parser.error(f"--gguf: no setup is called {min(unknown)!r}")
 
-    parts = {each.name: cells_of(each, arguments.peer, files.get(each.name)) for each in SETUPS}
+    parts = {}
+    for setup in SETUPS:
+        cases = [
+            case
+            for case in setup.cases
+            if any(
+                arguments.cases.search(f"{setup.name} {case.name(name)}") for name in case.phases
+            )
+        ]
+        if cases:
+            parts[setup.name] = cells_of(
+                replace(setup, cases=cases), arguments.peer, files.get(setup.name)
+            )
     parts[INTERFACES] = interface_cells()
     cells = []
     for name in filter(arguments.only.search, parts):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+MAX_SEQUENCES = 64  # that ik_llama.cpp runs at once
+
 
 @dataclass(frozen=True)
 class Peer:

@@ -133,7 +133,8 @@ def _remedies(config: EngineConfig, checkpoint: Checkpoint, memory: Memory) -> l
             with suppress(ValueError):
                 other = config.revalidated(**changes)
                 _cache(other, _roles(other, checkpoint), memory)
-                found.append(_as_flags(changes))
+                more = other.world_size > config.world_size
+                found.append(_as_flags(changes) + f" on {other.world_size} GPUs" * more)
                 break
     return found
 

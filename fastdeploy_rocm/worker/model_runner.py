@@ -19,7 +19,7 @@ from fastdeploy_rocm.model_executor.layers.ffn_side import FfnSide
 from fastdeploy_rocm.model_executor.loader.plan import LoadPlan
 from fastdeploy_rocm.model_executor.ops import probes
 
-from .budget import Allowance, StepCost, gpu_allowance, host_allowance, plan_cache
+from .budget import Allowance, CacheBudget, StepCost, gpu_allowance, host_allowance, plan_cache
 from .building import build, for_serving
 from .cost import cost_of
 from .decode_graphs import DecodeGraphs, padded_step, with_layouts
@@ -40,8 +40,12 @@ class ModelRunner:
         serving: bool = False,
         start: Start | None = None,
         meet: Callable[[], None] | None = None,
+        budget: CacheBudget | None = None,
     ) -> None:
-        """With `meet`, the ranks have not met yet, and it is called once the weights are loaded."""
+        """With `meet`, the ranks have not met yet, and it is called once the weights are loaded.
+
+        A `budget` holds even if today's free memory would give a smaller one.
+        """
         self.num_threads = config.num_threads or usable_cores()
         ops.set_num_threads(self.num_threads)
         self.groups, self._gate, self._meet = groups, ExitGate(self), meet
@@ -53,7 +57,7 @@ class ModelRunner:
             try:
                 self.model, plan = build(config, checkpoint, groups, start)
                 self.balanced = plan.balanced
-                self._load(config, checkpoint, plan, free)
+                self._load(config, checkpoint, plan, free, budget)
             except MemoryError:
                 raise ValueError(
                     f"too little memory: '{checkpoint.name}' does not fit "
@@ -61,7 +65,12 @@ class ModelRunner:
                 ) from None
 
     def _load(
-        self, config: EngineConfig, checkpoint: Checkpoint, plan: LoadPlan, free: int
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        plan: LoadPlan,
+        free: int,
+        budget: CacheBudget | None,
     ) -> None:
         device, groups = self.device, self.groups
         model, tokens = self.model, config.max_num_batched_tokens
@@ -88,7 +97,7 @@ class ModelRunner:
             frees, helds = neighbours.gather_arrays([free, held]).T
             allowance = host_allowance(held, held + int(frees.min() - helds.sum()) // len(helds))
         sizes = groups.world.gather_arrays(allowance.size)[: config.attention_ranks]
-        self.budget = plan_cache(
+        self.budget = budget or plan_cache(
             config, context, token_bytes, replace(allowance, size=int(sizes.min()))
         )
         if not self._meet:

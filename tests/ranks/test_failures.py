@@ -43,6 +43,26 @@ def test_p4_twenty_kills_under_load_change_no_token(tiny, caplog):
     assert caplog.text.count(" died") == caplog.text.count("running again") == 20
 
 
+LESS_FREE_AFTER_A_RESTART = """
+from pathlib import Path
+from fastdeploy_rocm.worker import budget
+
+mark, whole = Path(__file__).with_name(f"started{RANK}"), budget.host_allowance
+size = (1 << 20) - 100_000 * mark.exists()
+budget.host_allowance = lambda *sizes: budget.Allowance(size, whole(*sizes).origin, False)
+mark.touch()
+"""
+
+
+def test_p4_a_restart_keeps_the_cache_that_filled_the_memory_allowed(tiny, tmp_path):
+    path = in_ranks(tmp_path, LESS_FREE_AFTER_A_RESTART)
+    request = {"prompt": "Hello", "max_tokens": 5, "temperature": 0}
+    with started("--model", tiny["tiny_granite_moe"], *TWO_RANKS, PYTHONPATH=path) as server:
+        before = server.call(COMPLETIONS, request)[1]["choices"]
+        ranks_under(server.process.pid)[1].kill()
+        assert server.call(COMPLETIONS, request)[1]["choices"] == before
+
+
 @pytest.fixture
 def ctrl_c():
     """A shell starts background jobs with SIGINT ignored."""

@@ -19,6 +19,7 @@ from fastdeploy_rocm.engine.scheduler import Scheduler, Step
 from fastdeploy_rocm.engine.sequence import Sequence
 from fastdeploy_rocm.eplb.balancer import Balancer, saved_start
 from fastdeploy_rocm.eplb.orders import Start
+from fastdeploy_rocm.worker.budget import CacheBudget
 from fastdeploy_rocm.worker.facts import Facts, Rates, RoleTimes
 
 from .job import RankJob
@@ -58,16 +59,14 @@ class RankCore:
         self._experts_read = [0] * config.world_size
         self.balancer: Balancer | None = None
         self.roles = RoleTimes()
+        self._budget: CacheBudget | None = None
         self.facts = facts = self._start(saved_start(config.eplb))
         if facts.experts:
             ranks = config.ep_size, facts.is_gpu
             self.balancer = Balancer(config.eplb, facts.experts, config.model, *ranks)
             weakref.finalize(self, self.balancer.save)
         self._step_began = self._step_seconds = 0.0
-        self._settings |= {
-            "num_gpu_blocks_override": facts.num_blocks,
-            "max_model_len": facts.max_model_len,
-        }
+        self._budget = CacheBudget(facts.num_blocks, facts.max_model_len)
 
         schedulers = [Scheduler.of(config, facts) for _ in range(config.replicas)]
         self.replicas = Replicas(schedulers)
@@ -89,7 +88,7 @@ class RankCore:
         self.job = job = RankJob(self._config, self._serving, report)
         self._finalizer = weakref.finalize(self, job.close)
         try:
-            return job.load(Begin(self._settings, self._serving, experts)).facts
+            return job.load(Begin(self._settings, self._serving, experts, self._budget)).facts
         except BaseException as error:
             self._stop(str(error) or type(error).__name__)
             raise

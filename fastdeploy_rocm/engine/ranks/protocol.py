@@ -8,6 +8,7 @@ import msgspec
 
 from fastdeploy_rocm.engine.channel import Failed, Message
 from fastdeploy_rocm.eplb.orders import Move, Report, Start
+from fastdeploy_rocm.worker.budget import CacheBudget
 from fastdeploy_rocm.worker.facts import Facts, Rates
 from fastdeploy_rocm.worker.step import Chunk, ChunkResult, Sampling
 
@@ -79,6 +80,7 @@ class Begin(Message):
     settings: dict[str, Any]
     serving: bool
     experts: Start | None
+    budget: CacheBudget | None = None  # after a restart: the one that the schedulers have
 
 
 class Port(Message):

@@ -135,7 +135,13 @@ class _Rank:
             meet()
         checkpoint = Checkpoint.open(config.model, config.revision)
         runner = ModelRunner(
-            config, checkpoint, groups, begin.serving, begin.experts, meet if self._early else None
+            config,
+            checkpoint,
+            groups,
+            begin.serving,
+            begin.experts,
+            meet if self._early else None,
+            begin.budget,
         )
         if runner.masks_spare_logits and (tokenizer := Tokenizer.of(config, checkpoint)):
             runner.mask_logits_from(tokenizer.size)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import ByteSize, Field
+from pydantic import AfterValidator, ByteSize
 
 from fastdeploy_rocm.config import EngineConfig, read_settings
 from fastdeploy_rocm.entrypoints.openai import peer_flags
@@ -19,11 +19,17 @@ from .terminal import notify, show
 _PEER_SETTINGS = [*peer_flags.NO_JOB, *peer_flags.MISSING]
 
 
+def _has_a_unit(size: ByteSize) -> ByteSize:
+    if size < 1 << 20:
+        raise ValueError("is too small; give a unit, as in 192GB")
+    return size
+
+
 class _DryRun(Settings):
     dry_run: bool = False
     """Print each rank's memory, from config.json alone, and exit."""
 
-    device_memory: Annotated[ByteSize, Field(ge=1 << 20)] | None = None
+    device_memory: Annotated[ByteSize, AfterValidator(_has_a_unit)] | None = None
     """Plan for GPUs of this size, such as 192GB; for hosts with --device cpu. Default: this one."""
 
 

@@ -16,6 +16,7 @@ from fastdeploy_rocm import LLM
 TESTS = Path(__file__).parent
 FASTDEPLOY = Path(sys.executable).with_name("fastdeploy")
 SMALL = "--num-gpu-blocks-override", "4", "--max-num-seqs", "2", "--max-num-batched-tokens", "32"
+SUITES = [(arch, folder) for folder in ("rocm", "ops") for arch in ("gfx942", "gfx1201")]
 
 
 def run(*command, env):
@@ -46,19 +47,36 @@ def broken_kernels(tmp_path_factory):
     return kernels.library("gfx942", f"-I{folder}")
 
 
+@pytest.fixture(scope="module")
+def emulated():
+    """The long runs, side by side, as each keeps one core busy."""
+
+    def suite(arch, folder):
+        env = kernels.environment(arch) | {"FD_TEST_DEVICE": "rocm"}
+        return run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", folder, env=env)
+
+    def cases(arch):
+        return kernels.check(kernels.library(arch), kernels.ARCHS[arch][1])
+
+    first, *others = kernels.ARCHS
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        # One of each kind compiles what the others then share.
+        kernels.environment()
+        runs = {first: pool.submit(cases, first)}
+        runs |= {(arch, name): pool.submit(suite, arch, TESTS / name) for arch, name in SUITES}
+        runs[first].exception()
+        yield runs | {arch: pool.submit(cases, arch) for arch in others}
+
+
 @pytest.mark.parametrize("arch", kernels.ARCHS)
-def test_r7_r8_every_kernel_on_every_layout(arch):
-    result = kernels.check(kernels.library(arch), kernels.ARCHS[arch][1])
+def test_r7_r8_every_kernel_on_every_layout(emulated, arch):
+    result = emulated[arch].result()
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
-@pytest.mark.parametrize("folder", ["ops", "rocm"])
-def test_through_paddle_at_both_wave_sizes(arch, folder):
-    env = kernels.environment(arch) | {"FD_TEST_DEVICE": "rocm"}
-    result = run(
-        sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / folder, env=env
-    )
+@pytest.mark.parametrize(("arch", "folder"), SUITES)
+def test_through_paddle_at_both_wave_sizes(emulated, arch, folder):
+    result = emulated[arch, folder].result()
     assert result.returncode == 0, result.stdout + result.stderr
 
 

@@ -5,7 +5,7 @@
         --peer ik_llama.cpp=ik_llama.cpp/build/bin --gguf dense=smollm2-bf16.gguf
 
 A cell is the best of its rounds, against the best rates that the machine showed between them. Peers
-run the plain cells of each setup that has a GGUF file.
+run each setup that has a GGUF file, and sample nothing.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from fastdeploy_rocm.entrypoints.bench.run import prompts_for
 from fastdeploy_rocm.entrypoints.bench.timing import Round, time_round
 from fastdeploy_rocm.model_executor import ops
 from matrix_cases import MOE, SETUPS, Case, Setup
-from peers import MAX_SEQUENCES, Peer
+from peers import Peer
 
 # A case runs again while it has had fewer rounds, and less time, than this.
 ROUNDS, SECONDS = 4, 4
@@ -81,14 +81,10 @@ def cells_of(setup: Setup, peers: list[Peer], gguf: Path | None) -> Iterator[Cel
         for case in setup.cases:
             rounds, machine = time_case(llm, case)
             sizes = case.sequences, case.prompt, case.new, len(rounds)
-            theirs = [
-                peer.batch(gguf, ops.num_threads(), True, *sizes)
-                for peer in peers
-                if gguf and not case.sampling and case.sequences <= MAX_SEQUENCES
-            ]
+            theirs = [peer.batch(gguf, ops.num_threads(), True, *sizes) for peer in peers if gguf]
             for name in case.phases:
                 phase = max((each[name] for each in rounds), key=lambda phase: phase.rate)
-                best_peer = max((each[name] for each in theirs), default=0)
+                best_peer = max((each.get(name, 0) for each in theirs), default=0)
                 yield Cell(setup.name, case.name(name), phase.rate, phase.limit(machine), best_peer)
 
 

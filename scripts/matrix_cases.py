@@ -8,7 +8,7 @@ from fastdeploy_rocm import GuidedDecodingParams
 from fastdeploy_rocm.model_executor import ops
 
 MOE, DENSE = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-# DeepSeek-V2-Lite with 4 of its 27 layers, for dummy weights.
+# For dummy weights: 4 layers of DeepSeek-V2-Lite, with the query LoRA that peers then need.
 MLA = {
     "architectures": ["DeepseekV2ForCausalLM"],
     "model_type": "deepseek_v2",
@@ -18,7 +18,7 @@ MLA = {
     "num_hidden_layers": 4,
     "num_attention_heads": 16,
     "max_position_embeddings": 163840,
-    "q_lora_rank": None,
+    "q_lora_rank": 1536,
     "first_k_dense_replace": 1,
     "moe_intermediate_size": 1408,
     "n_routed_experts": 64,

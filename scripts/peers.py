@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-MAX_SEQUENCES = 64  # that ik_llama.cpp runs at once
+TOO_MANY_SEQUENCES = "exceeds the maximum of"
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Peer:
         command = [str(word) for word in (self.folder / program, *words)]
         with TemporaryDirectory() as folder:  # a peer may leave a log where it runs
             result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        if check and result.returncode:
+        if check and result.returncode and TOO_MANY_SEQUENCES not in result.stderr:
             raise SystemExit(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
         return result.stdout + result.stderr  # forks differ in where they print
 
@@ -54,12 +54,14 @@ class Peer:
         new: int,
         rounds: int = 1,
     ) -> dict[str, float]:
-        """The best tokens/s of each phase."""
+        """The best tokens/s of each phase; none if the peer cannot run so many sequences."""
         words: list[object] = ["-m", gguf.resolve(), "-t", threads, "-npp", prompt, "-ntg", new]
         words += ["-c", max(4096, sequences * (prompt + new) + 256)]
         words += ["-npl", ",".join([str(sequences)] * rounds)]
         words += ["-fa", "on" if flash else "off", *["-rtr"] * self._repacks]
-        lines = self._run("llama-batched-bench", *words).splitlines()
+        if TOO_MANY_SEQUENCES in (output := self._run("llama-batched-bench", *words)):
+            return {}
+        lines = output.splitlines()
         header, _, *rows = (line.split("|") for line in lines if line.startswith("|"))
         names = [cell.strip() for cell in header]
         columns = {"prefill": names.index("S_PP t/s"), "decode": names.index("S_TG t/s")}

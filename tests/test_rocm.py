@@ -51,21 +51,16 @@ def broken_kernels(tmp_path_factory):
 def emulated():
     """The long runs, side by side, as each keeps one core busy."""
 
-    def suite(arch, folder):
-        env = kernels.environment(arch) | {"FD_TEST_DEVICE": "rocm"}
-        return run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", folder, env=env)
-
     def cases(arch):
         return kernels.check(kernels.library(arch), kernels.ARCHS[arch][1])
 
-    first, *others = kernels.ARCHS
+    command = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        # One of each kind compiles what the others then share.
-        kernels.environment()
-        runs = {first: pool.submit(cases, first)}
-        runs |= {(arch, name): pool.submit(suite, arch, TESTS / name) for arch, name in SUITES}
-        runs[first].exception()
-        yield runs | {arch: pool.submit(cases, arch) for arch in others}
+        runs = {}
+        for arch, folder in SUITES:
+            env = kernels.environment(arch) | {"FD_TEST_DEVICE": "rocm"}
+            runs[arch, folder] = pool.submit(run, *command, TESTS / folder, env=env)
+        yield runs | {arch: pool.submit(cases, arch) for arch in kernels.ARCHS}
 
 
 @pytest.mark.parametrize("arch", kernels.ARCHS)

@@ -4,6 +4,7 @@ import argparse
 import json
 import subprocess
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -24,17 +25,17 @@ class Peer:
             )
         return cls(name, Path(folder).resolve())
 
-    def _run(self, program: str, *words: object, check: bool = True) -> str:
+    def _run(self, program: str, *words: object, may_fail_with: str | None = None) -> str:
         command = [str(word) for word in (self.folder / program, *words)]
         with TemporaryDirectory() as folder:  # a peer may leave a log where it runs
             result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        if check and result.returncode and TOO_MANY_SEQUENCES not in result.stderr:
+        if result.returncode and (may_fail_with is None or may_fail_with not in result.stderr):
             raise SystemExit(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
         return result.stdout + result.stderr  # forks differ in where they print
 
-    @property
+    @cached_property
     def _repacks(self) -> bool:
-        return "-rtr" in self._run("llama-bench", "--help", check=False)
+        return "-rtr" in self._run("llama-bench", "--help", may_fail_with="")
 
     def alone(self, gguf: Path, threads: int, flash: bool, prompt: int, new: int) -> float:
         """Tokens/s for a prompt, or else for new tokens without one."""
@@ -59,7 +60,8 @@ class Peer:
         words += ["-c", max(4096, sequences * (prompt + new) + 256)]
         words += ["-npl", ",".join([str(sequences)] * rounds)]
         words += ["-fa", "on" if flash else "off", *["-rtr"] * self._repacks]
-        if TOO_MANY_SEQUENCES in (output := self._run("llama-batched-bench", *words)):
+        output = self._run("llama-batched-bench", *words, may_fail_with=TOO_MANY_SEQUENCES)
+        if TOO_MANY_SEQUENCES in output:
             return {}
         lines = output.splitlines()
         header, _, *rows = (line.split("|") for line in lines if line.startswith("|"))
